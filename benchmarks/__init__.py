@@ -1,0 +1,1 @@
+"""simsearch beside its peers. Run `python -m benchmarks --help`."""

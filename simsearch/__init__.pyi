@@ -1,0 +1,14 @@
+from .batch import BatchScorer as BatchScorer
+from .errors import DataError as DataError
+from .errors import LimitError as LimitError
+from .errors import OptionError as OptionError
+from .errors import SchemaError as SchemaError
+from .errors import SimsearchError as SimsearchError
+from .errors import StorageError as StorageError
+from .expr.namespace import sim as sim
+from .measures.base import Measure as Measure
+from .measures.losses import CosineEmbeddingLoss as CosineEmbeddingLoss
+from .measures.plain import Cosine as Cosine
+from .measures.plain import Dot as Dot
+from .measures.plain import Euclidean as Euclidean
+from .measures.plain import Manhattan as Manhattan

@@ -1,0 +1,87 @@
+"""The `.sim` namespace."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import polars as pl
+
+from simsearch.expr.score import score
+from simsearch.kernels.jit import Array
+from simsearch.measures.base import Measure
+from simsearch.measures.losses import CosineEmbeddingLoss
+from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
+
+Operand: TypeAlias = str | pl.Expr | pl.Series | Sequence[float] | Array
+Label: TypeAlias = str | pl.Expr | pl.Series | int | bool
+
+
+class SimNamespace:
+    """Expressions over a column of vectors.
+
+    An operand is a column name, an expression or one constant vector. A score is Float64 if a column is float64, else
+    Float32. It is null for a null or empty row, and for a row with a null, NaN or infinite element.
+    """
+
+    def __init__(self, vectors: Operand) -> None:
+        self._vectors = vectors
+
+    def score(self, measure: Measure, *others: Operand | Label) -> pl.Expr:
+        """Apply any measure, with these vectors as its first operand.
+
+        >>> import simsearch as ss
+        >>> pl.DataFrame({"a": [[1.0, 2.0]]}).select(pl.col("a").sim.score(ss.Dot(scale=10), [3, 4])).item()
+        110.0
+        """
+        return score(measure, [self._vectors, *others])
+
+    def cosine(self, other: Operand) -> pl.Expr:
+        """a·b / (|a| |b|). It lies in [-1, 1], is exactly 1 for identical vectors, and is null for a zero vector.
+
+        >>> df = pl.DataFrame({"a": [[3.0, 4.0], [0.0, 0.0], None], "b": [[4.0, 3.0]] * 3})
+        >>> df.select(pl.col("a").sim.cosine("b")).to_series().to_list()
+        [0.96, None, None]
+        """
+        return self.score(Cosine(), other)
+
+    def dot(self, other: Operand, *, scale: bool | float = False) -> pl.Expr:
+        """a·b, divided by √d if `scale` is True, or multiplied by `scale` if it is a number. Integers do not wrap.
+
+        >>> df = pl.DataFrame({"a": [[127, 127]]}, schema={"a": pl.Array(pl.Int8, 2)})
+        >>> df.select(pl.col("a").sim.dot("a")).item()
+        32258.0
+        """
+        return self.score(Dot(scale), other)
+
+    def euclidean(self, other: Operand) -> pl.Expr:
+        """The straight-line distance |a - b|.
+
+        >>> pl.DataFrame({"a": [[3, 4]]}).select(pl.col("a").sim.euclidean([0, 0])).item()
+        5.0
+        """
+        return self.score(Euclidean(), other)
+
+    def manhattan(self, other: Operand) -> pl.Expr:
+        """The sum of absolute differences.
+
+        >>> pl.DataFrame({"a": [[3, 4]]}).select(pl.col("a").sim.manhattan([0, 0])).item()
+        7.0
+        """
+        return self.score(Manhattan(), other)
+
+    def cosine_embedding_loss(self, other: Operand, label: Label, *, margin: float = 0.0) -> pl.Expr:
+        """1 - cos where the label is 1 or true; max(0, cos - margin) where it is -1, 0 or false; null where null.
+
+        >>> df = pl.DataFrame({"a": [[1, 0]] * 3, "b": [[0, 1]] * 3, "label": [1, -1, None]})
+        >>> df.select(pl.col("a").sim.cosine_embedding_loss("b", "label")).to_series().to_list()
+        [1.0, 0.0, None]
+        """
+        return self.score(CosineEmbeddingLoss(margin), other, label)
+
+
+def sim(vectors: Operand) -> SimNamespace:
+    """Return the namespace of `pl.col(...).sim`, in a form that type checkers see, and that also takes a constant.
+
+    >>> pl.DataFrame({"a": [[3.0, 4.0]]}).select(sim([1, 0]).cosine("a")).item()
+    0.6
+    """
+    return SimNamespace(vectors)

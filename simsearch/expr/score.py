@@ -1,0 +1,56 @@
+"""Any measure as an expression."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, polars_dtype
+from simsearch.measures.base import Measure
+from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.vectors.base import Vectors
+
+
+@dataclass(frozen=True)
+class _ScorePlanner:
+    measure: Measure
+    constants: Sequence[Vectors | None]  # None where the operand is a column
+
+    def __call__(self, inputs: list[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
+        columns = ((name, arrow_type(name, dtype)) for name, dtype in inputs)
+        bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
+        return partial(bound.score, first_row=None), polars_dtype(bound.arrow_type)
+
+
+def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:
+    """Return an expression for a column, and anything else as the constant it stands for."""
+    if isinstance(operand, str):
+        return pl.col(operand)
+    if isinstance(operand, pl.Series) and (not is_vector or not operand.dtype.is_numeric()):
+        operand = pl.lit(operand)
+    if is_vector and isinstance(operand, pl.Expr) and operand.meta.is_literal(allow_aliasing=True):
+        literal = pl.select(operand).to_series()
+        if literal.dtype.is_numeric() and len(literal) > 1:
+            return literal.to_numpy()
+        if isinstance(literal.dtype, pl.List | pl.Array) and len(literal) == 1 and not literal.has_nulls():
+            return literal[0].to_numpy()
+    return operand
+
+
+def score(measure: Measure, operands: Sequence[Any]) -> pl.Expr:
+    check_operand_count(measure, len(operands))
+    operands = [
+        _column_or_constant(operand, is_vector=position < len(measure.vector_operands))
+        for position, operand in enumerate(operands)
+    ]
+    if not any(isinstance(operand, pl.Expr) for operand in operands):
+        operands = [pl.lit(pl.Series("literal", np.atleast_2d(operands[0]))).first(), *operands[1:]]
+    constants = [
+        None if isinstance(operand, pl.Expr) else read_constant(measure, position, operand)
+        for position, operand in enumerate(operands)
+    ]
+    inputs = [operand for operand in operands if isinstance(operand, pl.Expr)]
+    return elementwise(inputs, _ScorePlanner(measure, constants))

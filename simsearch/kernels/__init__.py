@@ -1,0 +1,1 @@
+"""Compiled loops. They know NumPy arrays only, allocate nothing, and release the GIL."""

@@ -1,0 +1,69 @@
+"""How kernels are compiled and cached."""
+
+import hashlib
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime nothing can be allocated, but no array view pays for a reference count either.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class _FilePerSignature(IndexDataCacheFile):  # type: ignore[misc]
+    """Name each cached file after what it holds.
+
+    Numba numbers them in a shared index, which two processes compiling at once can cross, and which does not notice
+    an edit to a helper in another file.
+    """
+
+    def _name(self, key: object) -> str:
+        digest = _SOURCES.copy()
+        digest.update(repr((key, numba.__version__, numba.config.BOUNDSCHECK)).encode())
+        return f"{Path(self._index_name).stem}.{digest.hexdigest()[:24]}.nbc"
+
+    def save(self, key: object, data: object) -> None:
+        with suppress(OSError):
+            self._save_data(self._name(key), data)
+
+    def load(self, key: object) -> object:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return self._load_data(self._name(key))
+        return None
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, for calls from Python. The code is cached on disk if any cache folder is writable."""
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):
+        cache = FunctionCache(function)
+        cache._cache_file.__class__ = _FilePerSignature
+        dispatcher._cache = cache
+    return cast(Function, dispatcher)
+
+
+def helper(function: Function) -> Function:
+    """Compile as a part of the kernels that call it."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare a Numba intrinsic: a function whose LLVM code we emit ourselves."""
+    return cast(Callable[..., Any], intrinsic(typer))
+
+
+def frozen(array: Array) -> Array:
+    """Return a read-only view: one compiled version then serves both kinds of array, and cannot write to either."""
+    view = array.view()
+    view.setflags(write=False)
+    return view

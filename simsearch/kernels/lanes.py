@@ -1,0 +1,178 @@
+"""Sixteen float64 numbers as one value, for kernels that walk along a row.
+
+Rows of every dtype load into lanes, so float16 and integers need no widened copy, and no product of float32 numbers
+overflows or rounds. Lanes are added in an order fixed here, so a sum of such products is the same on every CPU.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from simsearch.kernels import cpu, emit
+from simsearch.kernels.jit import Array, frozen, instruction
+
+LANES = 16
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_HALF_BITS = np.dtype([("float16", np.uint16)])
+
+
+class _LanesType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = _LanesType()
+register_model(_LanesType)(lambda manager, lanes_type: models.PrimitiveModel(manager, lanes_type, _VECTOR))
+
+
+def loadable(matrix: Array) -> Array:
+    """Return a C-contiguous matrix as `load` takes it. Numba has no float16, so that travels as a record of bits."""
+    if matrix.dtype == np.float16:
+        matrix = matrix.view(_HALF_BITS) if cpu.converts_float16() else matrix.astype(np.float32)
+    return frozen(matrix)
+
+
+def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    if isinstance(dtype, types.Integer):
+        return (builder.sitofp if dtype.signed else builder.uitofp)(stored, _VECTOR)
+    if isinstance(dtype, types.Record):
+        stored = builder.bitcast(stored, ir.VectorType(ir.HalfType(), LANES))
+    return stored if dtype == types.float64 else builder.fpext(stored, _VECTOR)
+
+
+def _access(
+    context: Any, builder: Any, matrix_type: Any, place: Any, whole: Callable[..., Any], partial: Callable[..., Any]
+) -> None:
+    """Emit `whole(pointer)`, or `partial(pointer, mask)` where the row ends inside the lanes."""
+    matrix, row, start = place
+    width = builder.extract_value(context.make_array(matrix_type)(context, builder, matrix).shape, 1)
+    left = builder.sub(width, start)
+    is_whole = builder.icmp_signed(">=", left, emit.INT64(LANES))
+    extent = builder.select(is_whole, emit.INT64(LANES), left)
+    pointer = emit.address(context, builder, matrix_type, matrix, [row, start], extent)
+    with builder.if_else(is_whole, likely=True) as (then, otherwise):
+        with then:
+            whole(pointer)
+        with otherwise:
+            numbers = ir.Constant(ir.VectorType(emit.INT32, LANES), list(range(LANES)))
+            ends = emit.splat(builder, builder.trunc(left, emit.INT32), LANES)
+            partial(pointer, builder.icmp_signed("<", numbers, ends))
+
+
+@instruction
+def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
+    """Return `matrix[row, start:start + LANES]`, with zeros past the row's end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        element = types.uint16 if isinstance(matrix.dtype, types.Record) else matrix.dtype
+        stored = ir.VectorType(context.get_data_type(element), LANES)
+        result = cgutils.alloca_once(builder, stored)
+        masked = f"llvm.masked.load.{emit.vector_suffix(stored)}.p0"
+
+        def partial(pointer: Any, mask: Any) -> None:
+            builder.store(emit.call(builder, masked, stored, [pointer, emit.INT32(1), mask, stored(None)]), result)
+
+        def whole(pointer: Any) -> None:
+            builder.store(emit.load(builder, pointer, stored), result)
+
+        _access(context, builder, matrix, arguments, whole, partial)
+        return _widen(builder, builder.load(result), matrix.dtype)
+
+    return (_LANES(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
+
+
+@instruction
+def store(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
+    """Round into `matrix[row, start:start + LANES]`, stopping at the row's end. Integers must be whole already."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        stored, value = ir.VectorType(context.get_data_type(matrix.dtype), LANES), arguments[3]
+        if isinstance(matrix.dtype, types.Integer):
+            value = builder.trunc(builder.fptosi(value, ir.VectorType(emit.INT32, LANES)), stored)
+        elif matrix.dtype != types.float64:
+            value = builder.fptrunc(value, stored)
+        masked = f"llvm.masked.store.{emit.vector_suffix(stored)}.p0"
+
+        def partial(pointer: Any, mask: Any) -> None:
+            emit.call(builder, masked, ir.VoidType(), [value, pointer, emit.INT32(1), mask])
+
+        _access(context, builder, matrix, arguments[:3], lambda pointer: emit.store(builder, value, pointer), partial)
+
+    usable = emit.is_contiguous(matrix) and matrix.mutable
+    return (types.void(matrix, types.int64, types.int64, _LANES), generate) if usable else None
+
+
+@instruction
+def full(typing: Any, number: Any) -> Any:
+    """Return the number in every lane."""
+    return _LANES(types.float64), lambda context, builder, signature, given: emit.splat(builder, given[0], LANES)
+
+
+def _lanewise(arity: int, generate: Callable[..., Any]) -> Any:
+    return _LANES(*[_LANES] * arity), lambda context, builder, signature, arguments: generate(builder, *arguments)
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    return lambda builder, *lanes: emit.call(builder, f"llvm.{name}.{emit.vector_suffix(_VECTOR)}", _VECTOR, lanes)
+
+
+def _larger(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+@instruction
+def add_product(typing: Any, x: Any, y: Any, total: Any) -> Any:
+    """Return `x * y + total`."""
+    return _lanewise(3, _llvm("fmuladd"))
+
+
+@instruction
+def magnitude(typing: Any, x: Any) -> Any:
+    return _lanewise(1, _llvm("fabs"))
+
+
+@instruction
+def nearest_whole(typing: Any, x: Any) -> Any:
+    return _lanewise(1, _llvm("rint"))
+
+
+@instruction
+def larger(typing: Any, x: Any, y: Any) -> Any:
+    return _lanewise(2, _larger)
+
+
+def _folding(combine: Callable[..., Any]) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (lanes,) = arguments
+        while (count := lanes.type.count) > 1:
+            halves = range(count // 2), range(count // 2, count)
+            lanes = combine(builder, *[emit.shuffle(builder, lanes, half) for half in halves])
+        return builder.extract_element(lanes, emit.INT32(0))
+
+    return types.float64(_LANES), generate
+
+
+@instruction
+def total(typing: Any, lanes: Any) -> Any:
+    return _folding(ir.IRBuilder.fadd)
+
+
+@instruction
+def largest(typing: Any, lanes: Any) -> Any:
+    return _folding(_larger)
+
+
+def _define_operator(operation: Callable[..., Any], generate: Callable[..., Any]) -> None:
+    type_callable(operation)(lambda typing: lambda x, y: _LANES if x == y == _LANES else None)
+    lower_builtin(operation, _LanesType, _LanesType)(_lanewise(2, generate)[1])
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.iadd, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)

@@ -1,0 +1,1 @@
+"""Each similarity and loss, defined once for every interface."""

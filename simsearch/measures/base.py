@@ -1,0 +1,135 @@
+"""What a measure is, and how it is run over whole columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any, ClassVar
+
+import numpy as np
+
+from simsearch import parallel
+from simsearch.errors import OptionError, SchemaError
+from simsearch.kernels.jit import Array
+from simsearch.vectors.arrays import ArrayVectors, as_vectors
+from simsearch.vectors.base import Block, RaggedBlock, Vectors, VectorType, block_spans, score_dtype
+from simsearch.vectors.labels import Labels, at_row
+
+
+class Measure(ABC):
+    """A similarity, distance or loss, computed row by row.
+
+    Call it on arrays, or hand it to `.sim.score` or `BatchScorer`. A subclass is immutable, and defines `fill`.
+    """
+
+    vector_operands: ClassVar[tuple[str, ...]] = ("a", "b")
+    labelled: ClassVar[bool] = False  # whether a label follows the vectors
+    higher_is_closer: ClassVar[bool] = True
+
+    @abstractmethod
+    def fill(self, out: Array, *operands: Array) -> None:
+        """Write a block's scores into `out`, with NaN where a score is undefined.
+
+        Each operand is a C-contiguous matrix of any accepted dtype, with one row per score, or a single row to pair
+        with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one boolean column.
+        """
+
+    def check_widths(self, types: Sequence[VectorType]) -> None:
+        """Raise `SchemaError` if the vector operands' widths do not fit. A width of None is not known yet."""
+        known = [vector_type for vector_type in types if vector_type.width is not None]
+        for other in known[1:]:
+            if other.width != known[0].width:
+                raise SchemaError(
+                    f"{type(self).__name__} needs vectors of one width; {known[0].name} has {known[0].width} "
+                    f"and {other.name} has {other.width}"
+                )
+
+    def check_count(self, count: int) -> None:
+        names = self.vector_operands + ("label",) * self.labelled
+        if count != len(names):
+            raise OptionError(f"{type(self).__name__} takes {len(names)} operands ({', '.join(names)}); found {count}")
+
+    def result_dtype(self, types: Sequence[VectorType]) -> np.dtype[Any]:
+        """Check what a schema shows of all the operands, and return the scores' dtype."""
+        vector_types = types[: len(self.vector_operands)]
+        self.check_widths(vector_types)
+        return score_dtype(vector_types)
+
+    def __call__(self, *operands: Any) -> Any:
+        """Score arrays over their last axis, broadcasting the others. Single vectors give a float; undefined is NaN."""
+        self.check_count(len(operands))
+        columns: list[Vectors] = [
+            as_vectors(f"operand {name!r}", operand)
+            for name, operand in zip(self.vector_operands, operands, strict=False)
+        ]
+        if self.labelled:
+            labels = Labels("operand 'label'", operands[-1])
+            labels.require_one_convention()
+            columns.append(labels)
+
+        shapes = [getattr(column, "shape", (column.rows,)) for column in columns]
+        try:
+            shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise SchemaError(f"the operands' rows do not broadcast: {' and '.join(map(str, shapes))}") from None
+        columns = [c.broadcast_to(shape) if isinstance(c, ArrayVectors | Labels) else c for c in columns]
+        dtype = self.result_dtype([column.type for column in columns])
+        if shape == ():
+            return float(evaluate(self, columns, np.dtype(np.float64), first_row=None)[0])
+        return evaluate(self, columns, dtype).reshape(shape)
+
+
+def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any], *, first_row: int | None = 0) -> Array:
+    """Score whole columns, with NaN where undefined. A column of one row is paired with every row of the others.
+
+    `first_row` is where these rows start in the user's table, if that is known, for error messages.
+    """
+    lengths = {column.rows for column in columns} - {1}
+    if len(lengths) > 1:
+        raise SchemaError(" but ".join(f"{column.type.name} has {column.rows} rows" for column in columns))
+    rows = lengths.pop() if lengths else 1
+    scores = np.empty(rows, dtype)
+    types = [column.type for column in columns[: len(measure.vector_operands)]]
+    widths_vary = any(vector_type.width is None for vector_type in types)
+
+    def fill(out: Array, matrices: list[Array], row: int) -> None:
+        if widths_vary:
+            try:
+                measure.check_widths([t._replace(width=m.shape[1]) for t, m in zip(types, matrices, strict=False)])
+            except SchemaError as error:
+                raise SchemaError(f"{error}{at_row(first_row, row)}") from None
+        measure.fill(out, *matrices)
+
+    def score_span(span: tuple[int, int]) -> None:
+        start, stop = span
+        out = scores[start:stop]
+        blocks = [column.block(start, stop) if column.rows == rows else column.block(0, 1) for column in columns]
+        masks = [block.valid for block in blocks if block.valid is not None]
+        valid = np.broadcast_to(reduce(np.logical_and, masks), len(out)) if masks else None
+        matrices = [block.matrix for block in blocks if isinstance(block, Block)]
+        if len(matrices) < len(blocks):
+            for group in _rows_by_widths(blocks, np.ones(len(out), bool) if valid is None else valid):
+                part = np.empty_like(out[group])
+                fill(part, [block.take(group) for block in blocks], start + int(group[0]))
+                out[group] = part
+        elif valid is None:
+            fill(out, matrices, start)
+        elif valid.any():
+            fill(out, matrices, start + int(valid.argmax()))
+        if valid is not None:
+            out[~valid] = np.nan
+
+    parallel.run(score_span, block_spans(columns, rows))
+    return scores
+
+
+def _rows_by_widths(blocks: Sequence[Block | RaggedBlock], valid: Array) -> Iterator[Array]:
+    """Yield the valid rows, in groups that share each operand's width, by order of first appearance.
+
+    Widths need to fit within each row only. Asking more would make failure depend on where batches were cut.
+    """
+    rows = np.flatnonzero(valid)
+    if len(rows):
+        widths = np.stack([np.broadcast_to(block.widths, len(valid))[rows] for block in blocks])
+        order = np.lexsort(widths)
+        changes = np.flatnonzero(np.diff(widths[:, order]).any(axis=0)) + 1
+        yield from sorted(np.split(rows[order], changes), key=lambda group: group[0])

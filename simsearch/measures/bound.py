@@ -1,0 +1,69 @@
+"""A measure with its operands named: what the Polars and Arrow interfaces have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from simsearch.errors import OptionError
+from simsearch.measures.base import Measure, evaluate
+from simsearch.vectors.arrays import constant_vector
+from simsearch.vectors.arrow import ArrowVectors, scores_to_arrow, vector_type
+from simsearch.vectors.base import Vectors
+from simsearch.vectors.labels import Labels, label_type
+
+
+def check_operand_count(measure: object, count: int) -> None:
+    if not isinstance(measure, Measure):
+        raise OptionError(f"expected a measure, such as simsearch.Cosine(); found {measure!r}")
+    measure.check_count(count)
+
+
+def read_constant(measure: Measure, position: int, value: Any) -> Vectors:
+    """Read a constant operand: one vector, or one label."""
+    if position < len(measure.vector_operands):
+        return constant_vector(value)
+    if np.ndim(value):
+        raise OptionError(f"the label should be a column or one constant label; found shape {np.shape(value)}")
+    label = Labels("the constant label", value, first_row=None)
+    label.block(0, 1)  # fails now, not with the first batch
+    return label
+
+
+class BoundMeasure:
+    """Checks the operands against the schema once, then scores batch after batch.
+
+    Each operand is a constant, or a column's name and type.
+    """
+
+    def __init__(self, measure: Measure, operands: Sequence[Vectors | tuple[str, pa.DataType]]) -> None:
+        self._measure = measure
+        self._constants = [operand if isinstance(operand, Vectors) else None for operand in operands]
+        self._types = [
+            operand.type
+            if isinstance(operand, Vectors)
+            else (label_type if self._is_label(position) else vector_type)(f"column {operand[0]!r}", operand[1])
+            for position, operand in enumerate(operands)
+        ]
+        self._dtype = measure.result_dtype(self._types)
+
+    def _is_label(self, position: int) -> bool:
+        return position == len(self._measure.vector_operands)
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.from_numpy_dtype(self._dtype)
+
+    def score(self, columns: Sequence[Any], *, first_row: int | None) -> pa.Array:
+        """Score one batch, given the operands that are columns, as anything that exports Arrow."""
+        remaining = iter(columns)
+        operands: list[Vectors] = []
+        for position, (constant, operand_type) in enumerate(zip(self._constants, self._types, strict=True)):
+            if constant is not None:
+                operands.append(constant)
+            elif self._is_label(position):
+                operands.append(Labels(operand_type.name, next(remaining), first_row=first_row))
+            else:
+                operands.append(ArrowVectors(operand_type.name, next(remaining)))
+        return scores_to_arrow(evaluate(self._measure, operands, self._dtype, first_row=first_row))

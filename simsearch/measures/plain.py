@@ -1,0 +1,76 @@
+"""Similarities and distances without weights."""
+
+import math
+from dataclasses import dataclass
+
+from simsearch.kernels import rowwise
+from simsearch.kernels.jit import Array
+from simsearch.kernels.lanes import loadable
+from simsearch.measures.base import Measure
+from simsearch.options import finite_number
+
+
+@dataclass(frozen=True)
+class Cosine(Measure):
+    """a·b / (|a| |b|), in [-1, 1]. Undefined for a zero vector.
+
+    >>> Cosine()([3, 4], [4, 3])
+    0.96
+    """
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        rowwise.cosine(out, *map(loadable, operands))
+
+
+@dataclass(frozen=True)
+class Dot(Measure):
+    """a·b, divided by √d if `scale` is True, or multiplied by `scale` if it is a number.
+
+    >>> Dot(scale=True)([1, 1, 1, 1], [1, 2, 3, 4])
+    5.0
+    """
+
+    scale: bool | float = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale, bool):
+            object.__setattr__(self, "scale", finite_number("scale", self.scale))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dot) and repr(self.scale) == repr(other.scale)  # True == 1.0, but not as a scale
+
+    def __hash__(self) -> int:
+        return hash(repr(self.scale))
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        a, b = map(loadable, operands)
+        factor = 1 / math.sqrt(a.shape[1]) if self.scale is True else 1.0 if self.scale is False else self.scale
+        rowwise.dot(out, a, b, factor)
+
+
+@dataclass(frozen=True)
+class Euclidean(Measure):
+    """The straight-line distance |a - b|.
+
+    >>> Euclidean()([0, 0], [3, 4])
+    5.0
+    """
+
+    higher_is_closer = False
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        rowwise.euclidean(out, *map(loadable, operands))
+
+
+@dataclass(frozen=True)
+class Manhattan(Measure):
+    """The sum of absolute differences.
+
+    >>> Manhattan()([0, 0], [3, 4])
+    7.0
+    """
+
+    higher_is_closer = False
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        rowwise.manhattan(out, *map(loadable, operands))

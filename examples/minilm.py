@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 WIDTH = 384
@@ -16,15 +16,15 @@ BATCH_ROWS = 64
 def embed(texts: Sequence[str]) -> np.ndarray:
     """Return one unit float32 vector per text: the mean of its token vectors."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.truncation, tokenizer.padding = Truncation(MAX_TOKENS), Padding()
-    encoder = tokenizer.compile()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    tokenizer.enable_padding()
     model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
     vectors = np.empty((len(texts), WIDTH), np.float32)
     by_length = np.argsort([len(text) for text in texts])  # similar lengths need little padding
     for start in range(0, len(texts), BATCH_ROWS):
         rows = by_length[start : start + BATCH_ROWS]
-        encoded = encoder.encode_batch([texts[row] for row in rows])
+        encoded = tokenizer.encode_batch([texts[row] for row in rows])
         ids = np.array([text.ids for text in encoded], np.int64)
         mask = np.array([text.attention_mask for text in encoded], np.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

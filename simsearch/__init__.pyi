@@ -6,8 +6,15 @@ from .errors import SchemaError as SchemaError
 from .errors import SimsearchError as SimsearchError
 from .errors import StorageError as StorageError
 from .expr.namespace import sim as sim
+from .io.read import scan as scan
 from .measures.base import Measure as Measure
+from .measures.learned import Bilinear as Bilinear
+from .measures.learned import MultiHead as MultiHead
+from .measures.learned import Projection as Projection
+from .measures.learned import Trilinear as Trilinear
+from .measures.losses import ContrastiveLoss as ContrastiveLoss
 from .measures.losses import CosineEmbeddingLoss as CosineEmbeddingLoss
+from .measures.losses import TripletLoss as TripletLoss
 from .measures.plain import Cosine as Cosine
 from .measures.plain import Dot as Dot
 from .measures.plain import Euclidean as Euclidean

@@ -45,6 +45,12 @@ def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
     return stored if dtype == types.float64 else builder.fpext(stored, _VECTOR)
 
 
+def first_lanes(builder: Any, kept: Any, count: int) -> Any:
+    """Emit a mask of `count` lanes, of which the first `kept` are set."""
+    numbers = ir.Constant(ir.VectorType(emit.INT32, count), list(range(count)))
+    return builder.icmp_signed("<", numbers, emit.splat(builder, builder.trunc(kept, emit.INT32), count))
+
+
 def _access(
     context: Any, builder: Any, matrix_type: Any, place: Any, whole: Callable[..., Any], partial: Callable[..., Any]
 ) -> None:
@@ -59,9 +65,7 @@ def _access(
         with then:
             whole(pointer)
         with otherwise:
-            numbers = ir.Constant(ir.VectorType(emit.INT32, LANES), list(range(LANES)))
-            ends = emit.splat(builder, builder.trunc(left, emit.INT32), LANES)
-            partial(pointer, builder.icmp_signed("<", numbers, ends))
+            partial(pointer, first_lanes(builder, left, LANES))
 
 
 @instruction

@@ -13,6 +13,7 @@ from simsearch.kernels.lanes import LANES, add_product, full, larger, largest, l
 SMALLEST_SAFE, LARGEST_SAFE = 1e-140, 1e140
 # Moves any sum of squares from outside the safe range to where it neither overflows nor underflows.
 RESCUE = 2.0**560
+DISTANCES = ("cosine", "euclidean", "manhattan")
 
 
 @helper
@@ -79,9 +80,9 @@ def differences(a: Array, i: int, b: Array, j: int, scale: float) -> tuple[float
 
 
 @helper
-def unless_undefined(distance: float, a: Array, i: int, b: Array, j: int) -> float:
-    """Tell a distance that is too large for float64 from one that comes from an infinite element."""
-    return distance if distance < math.inf else distance + peak(a, i) + peak(b, j)
+def unless_undefined(value: float, a: Array, i: int, b: Array, j: int) -> float:
+    """Tell a sum that is too large for float64 from one that comes from an infinite element."""
+    return value if abs(value) < math.inf else value + 0.0 * peak(a, i) + 0.0 * peak(b, j)
 
 
 @helper
@@ -128,3 +129,45 @@ def cosine_embedding_loss(out: Array, a: Array, b: Array, similar: Array, margin
         value = cosine_of(a, paired_row(a, row), b, paired_row(b, row))
         excess = 0.0 if value < margin else value - margin
         out[row] = 1.0 - value if similar[paired_row(similar, row), 0] else excess
+
+
+@helper
+def distance_of(kind: int, a: Array, i: int, b: Array, j: int) -> float:
+    """Return the distance that `DISTANCES[kind]` names."""
+    if kind == 0:
+        return 1.0 - cosine_of(a, i, b, j)
+    return euclidean_of(a, i, b, j) if kind == 1 else manhattan_of(a, i, b, j)
+
+
+@helper
+def hinge(value: float) -> float:
+    return 0.0 if value < 0.0 else value  # keeps NaN
+
+
+@kernel
+def contrastive_loss(out: Array, a: Array, b: Array, similar: Array, kind: int, margin: float) -> None:
+    for row in range(len(out)):
+        distance = distance_of(kind, a, paired_row(a, row), b, paired_row(b, row))
+        miss = distance if similar[paired_row(similar, row), 0] else hinge(margin - distance)
+        out[row] = 0.5 * miss * miss
+
+
+@kernel
+def triplet_loss(out: Array, anchor: Array, positive: Array, negative: Array, kind: int, margin: float) -> None:
+    for row in range(len(out)):
+        near = distance_of(kind, anchor, paired_row(anchor, row), positive, paired_row(positive, row))
+        far = distance_of(kind, anchor, paired_row(anchor, row), negative, paired_row(negative, row))
+        out[row] = hinge(near - far + margin)
+
+
+@kernel
+def trilinear(out: Array, a: Array, b: Array, weights: Array) -> None:
+    """The three rows of `weights` multiply x, y and x * y."""
+    for row in range(len(out)):
+        i, j = paired_row(a, row), paired_row(b, row)
+        with_x = without_x = full(0.0)
+        for start in range(0, a.shape[1], LANES):
+            x, y = load(a, i, start), load(b, j, start)
+            with_x = add_product(x, add_product(y, load(weights, 2, start), load(weights, 0, start)), with_x)
+            without_x = add_product(y, load(weights, 1, start), without_x)
+        out[row] = unless_undefined(total(with_x + without_x), a, i, b, j)

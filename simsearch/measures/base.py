@@ -1,7 +1,7 @@
 """What a measure is, and how it is run over whole columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -25,6 +25,11 @@ class Measure(ABC):
     labelled: ClassVar[bool] = False  # whether a label follows the vectors
     higher_is_closer: ClassVar[bool] = True
 
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        """The shape of one row's result: () for a number, or (n,) for n numbers."""
+        return ()
+
     @abstractmethod
     def fill(self, out: Array, *operands: Array) -> None:
         """Write a block's scores into `out`, with NaN where a score is undefined.
@@ -32,6 +37,10 @@ class Measure(ABC):
         Each operand is a C-contiguous matrix of any accepted dtype, with one row per score, or a single row to pair
         with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one boolean column.
         """
+
+    def with_constants(self, constants: Sequence[Array | None]) -> Callable[..., None]:
+        """Return what to run in place of `fill`, given each operand that is one row for the whole call, or None."""
+        return self.fill
 
     def check_widths(self, types: Sequence[VectorType]) -> None:
         """Raise `SchemaError` if the vector operands' widths do not fit. A width of None is not known yet."""
@@ -74,8 +83,9 @@ class Measure(ABC):
         columns = [c.broadcast_to(shape) if isinstance(c, ArrayVectors | Labels) else c for c in columns]
         dtype = self.result_dtype([column.type for column in columns])
         if shape == ():
-            return float(evaluate(self, columns, np.dtype(np.float64), first_row=None)[0])
-        return evaluate(self, columns, dtype).reshape(shape)
+            score = evaluate(self, columns, dtype if self.score_shape else np.dtype(np.float64), first_row=None)[0]
+            return score if self.score_shape else float(score)
+        return evaluate(self, columns, dtype).reshape(shape + self.score_shape)
 
 
 def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any], *, first_row: int | None = 0) -> Array:
@@ -87,7 +97,7 @@ def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any],
     if len(lengths) > 1:
         raise SchemaError(" but ".join(f"{column.type.name} has {column.rows} rows" for column in columns))
     rows = lengths.pop() if lengths else 1
-    scores = np.empty(rows, dtype)
+    scores = np.empty((rows, *measure.score_shape), dtype)
     types = [column.type for column in columns[: len(measure.vector_operands)]]
     widths_vary = any(vector_type.width is None for vector_type in types)
 
@@ -133,3 +143,9 @@ def _rows_by_widths(blocks: Sequence[Block | RaggedBlock], valid: Array) -> Iter
         order = np.lexsort(widths)
         changes = np.flatnonzero(np.diff(widths[:, order]).any(axis=0)) + 1
         yield from sorted(np.split(rows[order], changes), key=lambda group: group[0])
+
+
+def require_widths(owner: str, types: Sequence[VectorType], widths: Sequence[int]) -> None:
+    for vector_type, width in zip(types, widths, strict=True):
+        if vector_type.width not in (None, width):
+            raise SchemaError(f"{owner} needs width {width} in {vector_type.name}; found {vector_type.width}")

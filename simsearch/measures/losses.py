@@ -1,12 +1,16 @@
-"""Losses of labelled pairs, row by row."""
+"""Losses of labelled pairs and of triplets, row by row."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
+from simsearch.errors import require_choice
 from simsearch.kernels import rowwise
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.measures.base import Measure
 from simsearch.options import finite_number
+
+Distance: TypeAlias = Literal["cosine", "euclidean", "manhattan"]
 
 
 @dataclass(frozen=True)
@@ -27,3 +31,50 @@ class CosineEmbeddingLoss(Measure):
     def fill(self, out: Array, *operands: Array) -> None:
         a, b, similar = map(loadable, operands)
         rowwise.cosine_embedding_loss(out, a, b, similar, self.margin)
+
+
+@dataclass(frozen=True)
+class _DistanceLoss(Measure):
+    margin: float
+    distance: Distance
+    higher_is_closer = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "margin", finite_number("margin", self.margin))
+        require_choice("distance", self.distance, rowwise.DISTANCES)
+
+
+@dataclass(frozen=True)
+class ContrastiveLoss(_DistanceLoss):
+    """d² / 2 for a similar pair at distance d, and max(0, margin - d)² / 2 for a dissimilar one.
+
+    The cosine distance is 1 - cos.
+
+    >>> ContrastiveLoss()([1, 0], [1, 0], 0)
+    0.125
+    """
+
+    margin: float = 0.5
+    distance: Distance = "cosine"
+    labelled = True
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        a, b, similar = map(loadable, operands)
+        rowwise.contrastive_loss(out, a, b, similar, rowwise.DISTANCES.index(self.distance), self.margin)
+
+
+@dataclass(frozen=True)
+class TripletLoss(_DistanceLoss):
+    """max(0, d(anchor, positive) - d(anchor, negative) + margin).
+
+    >>> TripletLoss()([0, 0], [3, 4], [0, 2])
+    4.0
+    """
+
+    margin: float = 1.0
+    distance: Distance = "euclidean"
+    vector_operands = ("anchor", "positive", "negative")
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        anchor, positive, negative = map(loadable, operands)
+        rowwise.triplet_loss(out, anchor, positive, negative, rowwise.DISTANCES.index(self.distance), self.margin)

@@ -15,6 +15,9 @@ def as_numbers(name: str, value: Any) -> Array:
     """Return an array of floats or integers, with NaN for None and for masked elements."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(value.dtype if value.dtype.kind == "f" else np.float32), np.nan)
+    if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses if it has a gradient, or is bfloat16
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
     try:
         array = np.asarray(value)
         if array.dtype == object:

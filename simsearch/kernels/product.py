@@ -1,0 +1,112 @@
+"""Rows times a weight matrix.
+
+BLAS is no substitute: its thread count belongs to the whole process, and its sums depend on how many rows it is given.
+Here each output is one chain of multiply-adds in the order of the inputs, whatever the batch.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from simsearch.kernels import cpu, emit
+from simsearch.kernels.jit import Array, frozen, instruction, kernel
+from simsearch.kernels.lanes import LANES, first_lanes, load, store
+from simsearch.kernels.rowwise import peak
+
+TILE_ROWS = 6
+_CACHE_LINE = 64
+
+
+def _panel_bytes() -> int:
+    """Return the width of a tile whose sums stay in registers: 24 of them with AVX-512 or NEON, 12 with AVX2."""
+    return 256 if "avx512f" in cpu.features() else 64
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return an empty array that starts on a cache line."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def pack(weight_and_bias: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """Cut a matrix, whose last row is the bias, into panels of columns. Also return the zero rows atop each panel."""
+    depth, width = weight_and_bias.shape
+    columns = _panel_bytes() // dtype.itemsize
+    padded = np.pad(weight_and_bias, [(0, 0), (0, -width % columns)])
+    panels = aligned((padded.shape[1] // columns, depth, columns), dtype)
+    panels[...] = padded.reshape(depth, -1, columns).transpose(1, 0, 2)
+    zero_rows = panels.any(axis=2).argmax(axis=1)
+    zero_rows[0] = 0  # one panel reads the whole input row, so that a NaN in it shows
+    return frozen(panels), frozen(zero_rows)
+
+
+@instruction
+def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, first: Any) -> Any:
+    """Write one panel's columns for TILE_ROWS rows from `row`, leaving out the inputs before `first`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out_value, x_value, first_row, panels_value, panel_number, first_input = arguments
+        columns = _panel_bytes() * 8 // x.dtype.bitwidth
+        vector = ir.VectorType(context.get_data_type(x.dtype), columns)
+        suffix, one = emit.vector_suffix(vector), emit.INT64(1)
+        count, depth = cgutils.unpack_tuple(builder, context.make_array(x)(context, builder, x_value).shape)
+        width = builder.extract_value(context.make_array(out)(context, builder, out_value).shape, 1)
+
+        def least(a: Any, b: Any) -> Any:
+            return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+        def weights(index: Any) -> Any:
+            place = [panel_number, index, emit.INT64(0)]
+            pointer = emit.address(context, builder, panels, panels_value, place, emit.INT64(columns))
+            return emit.load(builder, pointer, vector)
+
+        # Past the end, the last row is done again.
+        rows = [least(builder.add(first_row, emit.INT64(step)), builder.sub(count, one)) for step in range(TILE_ROWS)]
+        inputs = [emit.address(context, builder, x, x_value, [each, emit.INT64(0)], depth) for each in rows]
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
+        with cgutils.for_range(builder, depth, start=first_input) as loop:
+            line = weights(loop.index)
+            for start, total in zip(inputs, sums, strict=True):
+                factor = emit.splat(builder, builder.load(builder.gep(start, [loop.index])), columns)
+                terms = [factor, line, builder.load(total)]
+                builder.store(emit.call(builder, f"llvm.fmuladd.{suffix}", vector, terms), total)
+
+        first_column = builder.mul(panel_number, emit.INT64(columns))
+        kept = least(builder.sub(width, first_column), emit.INT64(columns))
+        mask, bias = first_lanes(builder, kept, columns), weights(depth)
+        for each, total in zip(rows, sums, strict=True):
+            pointer = emit.address(context, builder, out, out_value, [each, first_column], kept)
+            stored = [builder.fadd(builder.load(total), bias), pointer, emit.INT32(1), mask]
+            emit.call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), stored)
+
+    usable = out.dtype == x.dtype == panels.dtype and all(map(emit.is_contiguous, (out, x, panels)))
+    return (types.void(out, x, types.int64, panels, types.int64, types.int64), generate) if usable else None
+
+
+@kernel
+def convert(out: Array, x: Array) -> None:
+    for row in range(len(x)):
+        for start in range(0, x.shape[1], LANES):
+            store(out, row, start, load(x, row, start))
+
+
+@kernel
+def multiply(out: Array, doubtful: Array, x: Array, panels: Array, zero_rows: Array, floors: Any) -> int:
+    """Write `x @ weight + bias`. Mark and count the rows that are not finite, or whose peak is under a floor.
+
+    The two floors are a number, and a multiple of the input row's peak.
+    """
+    for panel in range(len(panels)):
+        for row in range(0, len(x), TILE_ROWS):
+            _tile(out, x, row, panels, panel, zero_rows[panel])
+    count = 0
+    for row in range(len(x)):
+        floor = floors[0] + floors[1] * peak(x, row) if floors[1] else floors[0]
+        if not peak(out, row) >= floor:
+            doubtful[row] = True
+            count += 1
+    return count

@@ -1,0 +1,247 @@
+"""Similarities with trained weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from simsearch.errors import OptionError, SchemaError
+from simsearch.kernels import rowwise
+from simsearch.kernels.jit import Array
+from simsearch.kernels.lanes import loadable
+from simsearch.measures.activations import Activation, checked_activation, fill_activated
+from simsearch.measures.base import Measure, require_widths
+from simsearch.measures.linear import LinearMap, fill_mapped
+from simsearch.measures.operations import Project
+from simsearch.measures.plain import Cosine, Dot
+from simsearch.measures.stored import INNER_PREFIX, Learned
+from simsearch.measures.weights import State, read_scalar_bias, read_weight_and_bias, read_weights, xavier
+from simsearch.options import whole_number
+from simsearch.vectors.base import VectorType
+
+_DOT, _COSINE = Dot(), Cosine()
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Bilinear(Learned):
+    """activation(xᵀWy + bias), for a weight of shape (width of x, width of y).
+
+    >>> Bilinear([[1, 0, 2], [0, 1, 0]], bias=0.5)([1, 2], [3, 4, 5])
+    21.5
+    """
+
+    weight: Array
+    bias: float
+    activation: Activation
+    settings = ("activation",)
+
+    def __init__(self, weight: Any, bias: Any = 0.0, activation: Activation = None) -> None:
+        weight = read_weights("weight", weight, ("width of a", "width of b"))
+        self._set(weight=weight, bias=read_scalar_bias(bias), activation=checked_activation(activation))
+
+    @classmethod
+    def random(cls, width_a: int, width_b: int | None = None, *, activation: Activation = None, seed: int = 0) -> Self:
+        """Return Xavier-uniform weights and no bias."""
+        return cls(xavier(seed, (width_a, width_a if width_b is None else width_b))[0], 0.0, activation)
+
+    def state_dict(self) -> dict[str, Array]:
+        return {"weight_matrix": self.weight, "bias": np.array([self.bias])}
+
+    @classmethod
+    def _from_state(cls, state: State, settings: dict[str, Any]) -> Self:
+        is_module = "weight" in state.keys and "weight_matrix" not in state.keys  # torch.nn.Bilinear
+        shape = ("width of a", "width of b")
+        weight = state.read("weight", (1, *shape))[0] if is_module else state.read("weight_matrix", shape)
+        bias = 0.0 if is_module and "bias" not in state.keys else state.read("bias", (), (1,))
+        return cls(weight, bias, settings.pop("activation"))
+
+    def check_widths(self, types: Sequence[VectorType]) -> None:
+        require_widths("Bilinear", types, self.weight.shape)
+
+    @cached_property
+    def _map(self) -> LinearMap:
+        return LinearMap(self.weight)
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        def fill_raw(raw: Array) -> None:
+            fill_mapped(raw, operands, [self._map, None], _DOT.fill, out.dtype)
+
+        fill_activated(out, self.activation, self.bias, fill_raw)
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Trilinear(Learned):
+    """activation(wᵀ[x, y, x * y] + bias), for a weight three times as long as the vectors.
+
+    >>> Trilinear([1, 0, 0, 1, 10, 10])([1, 2], [3, 4])
+    115.0
+    """
+
+    weight: Array
+    bias: float
+    activation: Activation
+    settings = ("activation",)
+
+    def __init__(self, weight: Any, bias: Any = 0.0, activation: Activation = None) -> None:
+        weight = read_weights("weight", weight, ("3 x width",))
+        if len(weight) % 3:
+            raise SchemaError(f"weight should be three times as long as the vectors; found length {len(weight)}")
+        self._set(weight=weight, bias=read_scalar_bias(bias), activation=checked_activation(activation))
+
+    @classmethod
+    def random(cls, width: int, *, activation: Activation = None, seed: int = 0) -> Self:
+        """Return Xavier-uniform weights and no bias."""
+        return cls(xavier(seed, (1, 3 * whole_number("width", width)))[0][0], 0.0, activation)
+
+    def state_dict(self) -> dict[str, Array]:
+        return {"weight_vector": self.weight, "bias": np.array([self.bias])}
+
+    @classmethod
+    def _from_state(cls, state: State, settings: dict[str, Any]) -> Self:
+        return cls(
+            state.read("weight_vector", ("3 x width",)), state.read("bias", (), (1,)), settings.pop("activation")
+        )
+
+    def check_widths(self, types: Sequence[VectorType]) -> None:
+        require_widths("Trilinear", types, [len(self.weight) // 3] * 2)
+
+    @cached_property
+    def _thirds(self) -> Array:
+        return loadable(self.weight.reshape(3, -1).astype(np.float64))
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        a, b = map(loadable, operands)
+        fill_activated(out, self.activation, self.bias, lambda raw: rowwise.trilinear(raw, a, b, self._thirds))
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Projection(Learned):
+    """The cosine of xW + bias and yW + bias, for a weight of shape (width, projected width).
+
+    >>> Projection([[1, 0], [0, 1], [0, 0]])([3, 4, 9], [4, 3, -9])
+    0.96
+    """
+
+    weight: Array
+    bias: Array | None
+
+    def __init__(self, weight: Any, bias: Any = None) -> None:
+        weight, bias = read_weight_and_bias(weight, bias)
+        self._set(weight=weight, bias=bias)
+
+    @classmethod
+    def random(cls, width: int, projected: int | None = None, *, seed: int = 0) -> Self:
+        """Return Xavier-uniform weights and a zero bias."""
+        (weight,) = xavier(seed, (width, width if projected is None else projected))
+        return cls(weight, np.zeros_like(weight[0]))
+
+    def state_dict(self) -> dict[str, Array]:
+        return {"weight": self.weight.T} | ({} if self.bias is None else {"bias": self.bias})
+
+    @classmethod
+    def _from_state(cls, state: State, settings: dict[str, Any]) -> Self:
+        weight = state.read("weight", ("projected width", "width"))  # torch.nn.Linear's layout
+        return cls(weight.T, state.read("bias", weight.shape[:1]) if "bias" in state.keys else None)
+
+    def check_widths(self, types: Sequence[VectorType]) -> None:
+        require_widths("Projection", types, [len(self.weight)] * 2)
+
+    @cached_property
+    def project(self) -> Project:
+        """Call this on an array or a column, for xW + bias as an array. An undefined row is all NaN.
+
+        The plain cosine of projected vectors is this measure, so they can be searched.
+
+        >>> Projection([[1], [10]], bias=[0.5]).project([[1, 2], [3, 4]]).tolist()
+        [[21.5], [43.5]]
+        """
+        return Project(self.weight, self.bias)
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        fill_mapped(out, operands, [self.project.map] * 2, _COSINE.fill, out.dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class MultiHead(Learned):
+    """Projects x and y, cuts each into `num_heads` equal parts, and gives `inner` of each pair of parts.
+
+    >>> MultiHead(np.eye(4), np.eye(4), 2)([1, 2, 3, 4], [1, 1, 1, 1]).tolist()
+    [3.0, 7.0]
+    """
+
+    projection_a: Array
+    projection_b: Array
+    num_heads: int
+    inner: Measure
+    settings = ("num_heads", "inner")
+
+    def __init__(self, projection_a: Any, projection_b: Any, num_heads: int, inner: Measure = _DOT) -> None:
+        num_heads = whole_number("num_heads", num_heads)
+        if not isinstance(inner, Measure) or len(inner.vector_operands) != 2 or inner.labelled or inner.score_shape:
+            raise OptionError(f"inner should give one score for two vectors, as simsearch.Dot() does; found {inner!r}")
+        heads = []
+        for name, value in {"projection_a": projection_a, "projection_b": projection_b}.items():
+            weight = read_weights(name, value, ("width", "projected width"))
+            if weight.shape[1] % num_heads:
+                raise OptionError(f"{num_heads} heads do not divide the {weight.shape[1]} columns of {name}")
+            heads.append(VectorType(f"a head of {name}", weight.dtype, weight.shape[1] // num_heads))
+            self._set(**{name: weight})
+        inner.check_widths(heads)
+        self._set(num_heads=num_heads, inner=inner, higher_is_closer=inner.higher_is_closer)
+
+    @classmethod
+    def random(
+        cls,
+        width_a: int,
+        width_b: int | None = None,
+        *,
+        num_heads: int,
+        projected_a: int | None = None,
+        projected_b: int | None = None,
+        inner: Measure = _DOT,
+        seed: int = 0,
+    ) -> Self:
+        """Return Xavier-uniform projections. `width_b` defaults to `width_a`, and a projected width to its side's."""
+        width_b = width_a if width_b is None else width_b
+        shape_a = width_a, width_a if projected_a is None else projected_a
+        shape_b = width_b, width_b if projected_b is None else projected_b
+        projection_a, projection_b = xavier(seed, shape_a, shape_b)
+        return cls(projection_a, projection_b, num_heads, inner)
+
+    def state_dict(self) -> dict[str, Array]:
+        inner = self.inner.state_dict() if isinstance(self.inner, Learned) else {}
+        own = {"tensor_1_projection": self.projection_a, "tensor_2_projection": self.projection_b}
+        return own | {f"{INNER_PREFIX}.{name}": tensor for name, tensor in inner.items()}
+
+    @classmethod
+    def _from_state(cls, state: State, settings: dict[str, Any]) -> Self:
+        a, b = (state.read(f"tensor_{side}_projection", ("width", "projected width")) for side in (1, 2))
+        num_heads, inner, inner_state = settings.pop("num_heads"), settings.pop("inner"), state.under(INNER_PREFIX)
+        if isinstance(inner, type) and issubclass(inner, Learned):
+            inner = inner._build(inner_state, settings)
+        elif inner_state.keys and not (isinstance(inner, Learned) and inner.has_weights_of(inner_state)):
+            raise OptionError(
+                f"inner={inner!r} would ignore the weights under {INNER_PREFIX!r}; "
+                "pass their class and its settings, such as inner=simsearch.Bilinear, activation=None"
+            )
+        return cls(a, b, num_heads, inner)
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return (self.num_heads,)
+
+    def check_widths(self, types: Sequence[VectorType]) -> None:
+        require_widths("MultiHead", types, [len(self.projection_a), len(self.projection_b)])
+
+    @cached_property
+    def _maps(self) -> list[LinearMap]:
+        return [LinearMap(self.projection_a), LinearMap(self.projection_b)]
+
+    def _fill_heads(self, out: Array, *projected: Array) -> None:
+        whole = [side if len(side) == len(out) else side.repeat(len(out), axis=0) for side in projected]
+        self.inner.fill(out.reshape(-1), *[side.reshape(out.size, -1) for side in whole])
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        fill_mapped(out, operands, self._maps, self._fill_heads, out.dtype)

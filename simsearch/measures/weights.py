@@ -1,0 +1,83 @@
+"""Weights as users hold them: arrays, PyTorch tensors and state dicts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from simsearch.errors import DataError, SchemaError
+from simsearch.kernels.jit import Array
+from simsearch.options import whole_number
+from simsearch.vectors.arrays import as_numbers
+
+_MOST_KEYS_SHOWN = 12
+
+
+def read_weights(name: str, value: Any, *shapes: tuple[int | str, ...]) -> Array:
+    """Return a read-only float32 or float64 copy that has one of the shapes. A word there stands for any length."""
+    array = as_numbers(name, value)
+    if array.dtype.kind not in "fiu":
+        raise SchemaError(f"{name} should hold numbers; found {array.dtype}")
+    if not array.size or not any(_has_shape(array, shape) for shape in shapes):
+        expected = " or ".join(str(shape).replace("'", "") for shape in shapes)
+        raise SchemaError(f"{name} should have shape {expected}; found {array.shape}")
+    array = np.array(array, np.float32 if np.can_cast(array.dtype, np.float32) else np.float64, order="C")
+    if not (finite := np.isfinite(array)).all():
+        place = tuple(np.argwhere(~finite)[0].tolist())
+        raise DataError(f"{name} should be finite; found {array[place]}" + (f" at {list(place)}" if place else ""))
+    array.setflags(write=False)
+    return array
+
+
+def _has_shape(array: Array, shape: tuple[int | str, ...]) -> bool:
+    return array.ndim == len(shape) and all(
+        isinstance(wanted, str) or wanted == found for wanted, found in zip(shape, array.shape, strict=True)
+    )
+
+
+def read_scalar_bias(value: Any) -> float:
+    return 0.0 if value is None else float(read_weights("bias", value, (), (1,)).item())
+
+
+def read_weight_and_bias(weight: Any, bias: Any) -> tuple[Array, Array | None]:
+    matrix = read_weights("weight", weight, ("width", "projected width"))
+    return matrix, None if bias is None else read_weights("bias", bias, matrix.shape[1:])
+
+
+def xavier(seed: int, *shapes: tuple[int, int]) -> list[Array]:
+    """Return a Xavier-uniform matrix of each shape."""
+    generator = np.random.default_rng(whole_number("seed", seed, least=0))
+    limits = [math.sqrt(6 / sum(whole_number("a width", length) for length in shape)) for shape in shapes]
+    return [
+        generator.uniform(-limit, limit, shape).astype(np.float32) for limit, shape in zip(limits, shapes, strict=True)
+    ]
+
+
+def _plain(key: str) -> str:
+    return ".".join(part.lstrip("_") for part in key.split(".") if part)
+
+
+class State:
+    """The entries of a state dict under a prefix. AllenNLP's leading underscores are ignored."""
+
+    def __init__(self, entries: Mapping[str, Any], prefix: str = "") -> None:
+        if not isinstance(entries, Mapping):
+            found = type(entries).__name__
+            raise SchemaError(f"expected a state dict, such as module.state_dict(); found {found}")
+        self._entries, self._prefix = entries, prefix
+        start = _plain(prefix) and f"{_plain(prefix)}."
+        plain = {_plain(str(key)): key for key in entries}
+        self.keys = {name.removeprefix(start): key for name, key in plain.items() if name.startswith(start)}
+
+    def under(self, prefix: str) -> "State":
+        return State(self._entries, f"{self._prefix}.{prefix}")
+
+    def read(self, name: str, *shapes: tuple[int | str, ...]) -> Array:
+        if name not in self.keys:
+            keys = [repr(key) for key in self._entries]
+            keys.sort(key=lambda key: name not in key)
+            shown = ", ".join(keys[:_MOST_KEYS_SHOWN]) + (", ..." if len(keys) > _MOST_KEYS_SHOWN else "")
+            wanted = _plain(f"{self._prefix}.{name}")
+            raise SchemaError(f"the state dict has no {wanted!r} (is prefix= right?); its keys are {shown or 'none'}")
+        return read_weights(repr(self.keys[name]), self._entries[self.keys[name]], *shapes)

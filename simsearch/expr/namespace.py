@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import polars as pl
 
+from simsearch.expr.parse import parse
 from simsearch.expr.score import score
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
@@ -76,6 +77,17 @@ class SimNamespace:
         [1.0, 0.0, None]
         """
         return self.score(CosineEmbeddingLoss(margin), other, label)
+
+    def parse(self, *, dtype: type[pl.Float32 | pl.Float64] | None = None, width: int | None = None) -> pl.Expr:
+        """Read vectors exported as text (JSON, Python, NumPy, pgvector, Postgres) or as Spark ML's struct.
+
+        The result is a List of `dtype` (Float64 by default), or an Array if `width` is given. An empty cell is null,
+        and one that is no vector is an error naming its row. A column that holds vectors already is left as it is.
+
+        >>> pl.DataFrame({"a": ["[1, 2.5]", "{3,4}", ""]}).select(pl.col("a").sim.parse()).to_series().to_list()
+        [[1.0, 2.5], [3.0, 4.0], None]
+        """
+        return parse(self._vectors, dtype=dtype, width=width)
 
 
 def sim(vectors: Operand) -> SimNamespace:

@@ -1,0 +1,153 @@
+"""CSV and TSV. DuckDB's sniffer finds the separator and the header; PyArrow reads the rows, strictly and as text."""
+
+import logging
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+
+from simsearch.errors import LimitError, SchemaError, StorageError
+from simsearch.expr.parse import excerpt
+from simsearch.io.batches import reading, scan_batches
+from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
+
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2 << 20, 200
+_VECTOR = re.compile(r"\[[^][\"]*+\]|\{[^{}\"]*+\}")
+_NUMBERS_IN_BRACKETS = re.compile(r"\s*[\[{]\s*-?\d[^,\s]*[,\s]")
+_LONE_CELLS = re.compile(r'(?:(?:"[^"\n]*+"|[^,;\t\n]*+)[,;\t]*+\n)*+')
+_SNIFF = """select Delimiter, SkipRows, len(Columns)
+    from sniff_csv(?, quote='"', escape='"', comment='', strict_mode=false, all_varchar=true {})"""
+
+
+class Layout(NamedTuple):
+    separator: str
+    skip_rows: int  # lines above the header
+    encoding: str
+
+
+def _sample(file: str, encoding: str) -> str:
+    """Return the first lines, without what would mislead the sniffer: vectors' commas, and a spreadsheet's padding."""
+    with open_bytes(file) as (stream, _report):
+        head = as_text(stream, encoding).read(_SAMPLE_CHARACTERS)
+    if "\0" in head[:4]:
+        raise UnicodeError  # UTF-16 without a byte-order mark decodes as UTF-8
+    lines = _VECTOR.sub("v", head).split("\n")
+    lines = lines[: -1 if len(head) == _SAMPLE_CHARACTERS else None][:_SAMPLE_LINES]
+    sample = "".join(f"{line if line.strip(' ') else ''}\n" for line in lines)
+    while sample.count('"') % 2 and len(lines) == _SAMPLE_LINES:  # the sample ends inside a quoted cell
+        sample = sample[: sample.rfind("\n", 0, sample.rfind('"')) + 1]
+    top = _LONE_CELLS.match(sample).end()  # type: ignore[union-attr]
+    return re.sub(r"(?<![,;\t])[,;\t]++\n", "\n", sample[:top]) + sample[top:]
+
+
+def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Layout:
+    import duckdb
+
+    sample = "\n".join(_sample(file, encoding).split("\n")[skip_rows:])
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
+        (copy := Path(folder, "sample.csv")).write_text(sample, "utf-8", newline="")
+        for tolerance in ("", ", ignore_errors=true"):  # one ragged row makes the first find a single column
+            try:
+                separator, skipped, columns = database.execute(_SNIFF.format(tolerance), [str(copy)]).fetchall()[0]
+            except duckdb.Error:
+                continue
+            if columns > 1:
+                return Layout(separator, skipped if skip_rows is None else skip_rows, encoding)
+    return Layout(usual_separator, skip_rows or 0, encoding)
+
+
+def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
+    """Yield the rows from the header on."""
+    ragged: list[pyarrow.csv.InvalidRow] = []
+
+    def judge(row: pyarrow.csv.InvalidRow) -> str:
+        if not row.text.strip(f" \t{layout.separator}"):
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    with reading(file, "CSV"), open_bytes(file) as (stream, report):
+        try:
+            reader = pyarrow.csv.open_csv(
+                stream,
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=MOST_ROW_BYTES,
+                    skip_rows=layout.skip_rows,
+                    autogenerate_column_names=True,
+                    encoding=layout.encoding,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=judge
+                ),
+                pyarrow.csv.ConvertOptions(
+                    default_column_type=pa.string(),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    quoted_strings_can_be_null=False,
+                ),
+            )
+            for batch in reader:
+                yield batch
+                report()
+        except pa.ArrowInvalid as error:
+            if ragged:
+                row = ragged[0]
+                raise StorageError(
+                    f"{file}: line {row.number} has {row.actual_columns} cells, but the header has "
+                    f"{row.expected_columns}: {excerpt(row.text)}; a cell that holds {layout.separator!r} needs quotes"
+                ) from None
+            if "UTF8" in str(error):
+                raise UnicodeError from None
+            if "straddl" in str(error):
+                limit = f"{MOST_ROW_BYTES >> 20} MiB"
+                raise LimitError(f"{file}: a row is over the limit of {limit}, or a quote is never closed") from None
+            raise
+
+
+def _rows(file: str, layout: Layout) -> Iterator[pl.DataFrame]:
+    for batch in _cells(file, layout):
+        frame = pl.DataFrame(batch)
+        yield frame.filter(pl.any_horizontal(pl.all().str.len_bytes() > 0))
+
+
+def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
+    names = [(cell or "").strip() for cell in header]
+    if vector := next((name for name in names if _NUMBERS_IN_BRACKETS.match(name)), None):
+        raise SchemaError(f"{file} needs a header row that names every column; found {excerpt(vector)} in its place")
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise SchemaError(f"{file} has two columns named {repeated[0]!r}; rename one")
+    return names
+
+
+def scan_delimited(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> pl.LazyFrame:
+    with reading(file, "CSV"):
+        layout = _sniff(file, usual_separator, encoding, skip_rows)
+    first = next((frame for frame in _rows(file, layout) if len(frame)), None)
+    if first is None:
+        return pl.LazyFrame()
+    names = _column_names(file, first.row(0))
+    if layout.skip_rows and skip_rows is None:
+        logging.getLogger("simsearch").info("%s: the header is on line %d", file, layout.skip_rows + 1)
+    # pandas and R leave the first column, their index, unnamed. Any other unnamed column must be padding.
+    kept = {old: name for place, (old, name) in enumerate(zip(first.columns, names, strict=True)) if name or not place}
+
+    def read() -> Iterator[pl.DataFrame]:
+        header_rows = 1
+        for frame in _rows(file, layout):
+            rows, header_rows = frame[header_rows:], header_rows if frame.is_empty() else 0
+            for place, column in enumerate(rows, 1):
+                if column.name not in kept and (column.str.len_bytes() > 0).any():
+                    raise SchemaError(
+                        f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
+                        "name it, or if that line is a title, say with skip_rows how many lines lie above the header"
+                    )
+            yield rows.select(list(kept)).rename(kept)
+
+    return scan_batches(read, pl.Schema(dict.fromkeys(kept.values(), pl.String)))

@@ -1,0 +1,87 @@
+"""Which files a path stands for, and what kind they are."""
+
+import errno
+import glob
+import os
+from pathlib import Path, PurePath
+from typing import Literal, NamedTuple, TypeAlias
+
+from simsearch.errors import OptionError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Kind: TypeAlias = Literal["parquet", "ipc", "jsonl", "csv", "tsv", "npy", "fvecs"]
+
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".ipc", ".feather", ".arrows"], "ipc"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".npy": "npy",
+    ".fvecs": "fvecs",
+}
+TEXT_KINDS = ("jsonl", "csv", "tsv")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+
+
+class Source(NamedTuple):
+    kind: Kind
+    files: list[str]  # in reading order; a URL is left for Polars to expand
+    folder: Path | None = None  # if a folder was named, whose `key=value` subfolders then become columns
+
+
+def is_url(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def compression_of(path: PathLike) -> str | None:
+    return COMPRESSIONS.get(PurePath(path).suffix.lower())
+
+
+def kind_of(path: PathLike) -> Kind | None:
+    name = PurePath(path)
+    if compression_of(name):
+        kind = KINDS.get(PurePath(name.stem).suffix.lower())
+        return kind if kind in TEXT_KINDS else None
+    return KINDS.get(name.suffix.lower())
+
+
+def _tables_in(folder: Path) -> list[str]:
+    """List a dataset's files, without the hidden ones and markers that writers leave beside them."""
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "_")) or "=" in name]
+        found += [os.path.join(parent, name) for name in names if not name.startswith((".", "_")) and kind_of(name)]
+    return sorted(found)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def locate(path: PathLike) -> Source:
+    """Expand a file, folder or glob. Files are read in the order of their names."""
+    given = os.fspath(path)
+    if is_url(given):
+        kind = kind_of(given.partition("?")[0]) or "parquet"
+        if kind not in ("parquet", "ipc"):
+            raise OptionError(f"{given}: only Parquet and Arrow IPC are read from a URL; download the file first")
+        return Source(kind, [given])
+
+    local = Path(given).expanduser()
+    matches = [str(local)] if local.exists() else sorted(glob.glob(str(local), recursive=True))
+    if not given or not matches:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
+    nested = (_tables_in(Path(match)) if os.path.isdir(match) else [match] for match in matches)
+    files = list(dict.fromkeys(file for group in nested for file in group))
+    if not local.is_file():
+        files = [file for file in files if not os.path.basename(file).startswith("_") or kind_of(file)]
+    kinds = {kind_of(file): file for file in files}
+    if not kinds or None in kinds:
+        what = f"{kinds[None]}: the file ending does not say what this is" if kinds else f"{given} holds no tables"
+        raise OptionError(f"{what}; the known endings are {', '.join(KINDS)}")
+    if len(kinds) > 1:
+        first, second, *_ = kinds.values()
+        pattern = local / f"*{PurePath(first).suffix}" if local.is_dir() else f"*{PurePath(first).suffix}"
+        raise OptionError(f"{given} mixes kinds of file ({first}, {second}); choose one with a glob like '{pattern}'")
+    return Source(next(kind for kind in kinds if kind), files, local if local.is_dir() else None)

@@ -1,0 +1,140 @@
+"""`write`: a table to a file that appears only when it is whole."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from itertools import chain
+from pathlib import Path
+from queue import Full, Queue
+from typing import TypeAlias
+
+import polars as pl
+
+from simsearch.atomic import replacing
+from simsearch.errors import OptionError, SchemaError
+from simsearch.io.batches import scan_batches
+from simsearch.io.columns import column
+from simsearch.io.paths import KINDS, Kind, PathLike, compression_of, is_url, kind_of
+
+Table: TypeAlias = pl.DataFrame | pl.LazyFrame | Iterable[pl.DataFrame]
+
+_ENDINGS = [ending for ending, kind in KINDS.items() if kind not in ("npy", "fvecs") and ending != ".arrows"]
+_GROUP_NUMBERS = 4 << 20
+_USUAL_WIDTH = 512
+
+
+def check_output(path: PathLike) -> Kind:
+    """Return the kind of file that `path` asks for. Call it before long work, to fail early."""
+    given, kind = os.fspath(path), kind_of(path)
+    if kind is None or Path(given).suffix.lower() not in _ENDINGS or compression_of(path):
+        raise OptionError(f"{given}: the file ending should say what to write: {', '.join(_ENDINGS)}")
+    if not is_url(path):
+        check_destination(path)
+    return kind
+
+
+def check_destination(path: PathLike) -> None:
+    given, target = os.fspath(path), Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), given)
+    if target.exists() and not target.is_file():
+        raise OptionError(f"{given} is not a regular file, so it cannot be replaced")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "The folder does not exist", given)
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), given)
+
+
+def _group_rows(schema: pl.Schema) -> int:
+    """Size row groups by their numbers: writers and readers hold several at once."""
+    widths = (
+        dtype.size if isinstance(dtype, pl.Array) else _USUAL_WIDTH if isinstance(dtype, pl.List) else 4
+        for dtype in schema.dtypes()
+    )
+    return min(max(_GROUP_NUMBERS // max(1, sum(widths)), 256), 1 << 17)
+
+
+def as_json_types(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Unwrap extension types, and spell bytes in base64."""
+    schema = frame.collect_schema()
+    return frame.with_columns(
+        *(column(name).ext.storage() for name, dtype in schema.items() if isinstance(dtype, pl.BaseExtension)),
+        *(column(name).bin.encode("base64") for name, dtype in schema.items() if dtype == pl.Binary),
+    )
+
+
+def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Spell vectors and other nested values as JSON, and durations as ISO 8601."""
+    schema = frame.collect_schema()
+
+    def as_json(name: str) -> pl.Expr:
+        wrapped = pl.struct(column(name).alias("v")).struct.json_encode()
+        return pl.when(column(name).is_not_null()).then(wrapped.str.slice(len('{"v":')).str.head(-1)).alias(name)
+
+    return frame.with_columns(
+        *(as_json(name) for name, dtype in schema.items() if dtype.is_nested()),
+        *(column(name).dt.to_string() for name, dtype in schema.items() if dtype == pl.Duration),
+    )
+
+
+def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
+    target, rows = os.fspath(path), _group_rows(frame.collect_schema())
+    if kind == "parquet":
+        frame.sink_parquet(target, row_group_size=rows)
+    elif kind == "ipc":
+        frame.sink_ipc(target, record_batch_size=rows, compat_level=pl.CompatLevel.oldest())
+    elif kind == "jsonl":
+        as_json_types(frame).sink_ndjson(target)
+    else:
+        _as_flat_types(as_json_types(frame)).sink_csv(target, separator="," if kind == "csv" else "\t")
+
+
+def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -> None:
+    """Make the batches on this thread, which sees Ctrl-C and has the caller's thread limit, while Polars writes."""
+    first = next(batches, None)
+    if first is None:
+        raise SchemaError("there are no batches to write; give at least one, which may be empty")
+    waiting: Queue[pl.DataFrame | CancelledError | None] = Queue(maxsize=1)
+
+    def receive() -> Iterator[pl.DataFrame]:
+        while (batch := waiting.get()) is not None:
+            if isinstance(batch, CancelledError):
+                raise batch
+            yield batch
+
+    def send(batch: pl.DataFrame | CancelledError | None) -> None:
+        while not writing.done():
+            with suppress(Full):
+                return waiting.put(batch, timeout=0.05)
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(_sink, scan_batches(receive, first.schema), path, kind)
+        try:
+            for batch in chain([first], batches):
+                if batch.schema != first.schema:
+                    raise SchemaError(f"batches should share one schema; found {first.schema}, then {batch.schema}")
+                send(batch)
+                if writing.done():
+                    break
+            send(None)
+            writing.result()
+        except BaseException:
+            send(CancelledError())
+            raise
+
+
+def write(table: Table, path: PathLike) -> None:
+    """Write a frame, a lazy frame or batches as Parquet, Arrow IPC, JSON Lines, CSV or TSV, by file ending.
+
+    The file is written aside and renamed when complete, so `path` may be one of the inputs, and a failure leaves it as
+    it was. Batches share one schema, and there is at least one. In CSV, vectors are JSON text.
+    """
+    kind = check_output(path)
+    # An object store shows an upload only once it is complete.
+    with nullcontext(path) if is_url(path) else replacing(path) as aside:
+        if isinstance(table, pl.DataFrame | pl.LazyFrame):
+            _sink(table.lazy(), aside, kind)
+        else:
+            _sink_batches(iter(table), aside, kind)

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +22,8 @@ _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2 << 20, 200
 _VECTOR = re.compile(r"\[[^][\"]*+\]|\{[^{}\"]*+\}")
 _NUMBERS_IN_BRACKETS = re.compile(r"\s*[\[{]\s*-?\d[^,\s]*[,\s]")
 _LONE_CELLS = re.compile(r'(?:(?:"[^"\n]*+"|[^,;\t\n]*+)[,;\t]*+\n)*+')
-_SNIFF = """select Delimiter, SkipRows, len(Columns)
-    from sniff_csv(?, quote='"', escape='"', comment='', strict_mode=false, all_varchar=true {})"""
+_SNIFF = """select SkipRows, len(Columns) from sniff_csv(
+    ?, delim=?, ignore_errors=?, quote='"', escape='"', comment='', strict_mode=false, all_varchar=true)"""
 
 
 class Layout(NamedTuple):
@@ -47,17 +48,21 @@ def _sample(file: str, encoding: str) -> str:
 
 
 def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Layout:
+    """Ask about each separator in turn: left to choose, DuckDB skips the header if the text below is full of commas."""
     import duckdb
 
     sample = "\n".join(_sample(file, encoding).split("\n")[skip_rows:])
+    separators = [separator for separator in dict.fromkeys(usual_separator + ",;\t|") if separator in sample]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
         (copy := Path(folder, "sample.csv")).write_text(sample, "utf-8", newline="")
-        for tolerance in ("", ", ignore_errors=true"):  # one ragged row makes the first find a single column
-            try:
-                separator, skipped, columns = database.execute(_SNIFF.format(tolerance), [str(copy)]).fetchall()[0]
-            except duckdb.Error:
-                continue
-            if columns > 1:
+        for allow_ragged in (False, True):  # a ragged row is for the reader to name
+            fits = []
+            for separator in separators:
+                with suppress(duckdb.Error):
+                    [(skipped, columns)] = database.execute(_SNIFF, [str(copy), separator, allow_ragged]).fetchall()
+                    fits += [(skipped, -columns, separator)] if columns > 1 else []
+            if fits:
+                skipped, _columns, separator = min(fits, key=lambda fit: fit[:2])
                 return Layout(separator, skipped if skip_rows is None else skip_rows, encoding)
     return Layout(usual_separator, skip_rows or 0, encoding)
 

@@ -3,8 +3,12 @@
 import errno
 import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+import polars as pl
 
 from simsearch.errors import OptionError
 
@@ -85,3 +89,20 @@ def locate(path: PathLike) -> Source:
         pattern = local / f"*{PurePath(first).suffix}" if local.is_dir() else f"*{PurePath(first).suffix}"
         raise OptionError(f"{given} mixes kinds of file ({first}, {second}); choose one with a glob like '{pattern}'")
     return Source(next(kind for kind in kinds if kind), files, local if local.is_dir() else None)
+
+
+def partition_values(files: Sequence[str], folder: PathLike | None) -> pl.DataFrame:
+    """Return a row per file, and a column per `key=value` folder below `folder`.
+
+    A column holds integers if that changes no value, and text otherwise: "007" stays as it is.
+    """
+    if folder is None:
+        return pl.DataFrame()
+    splits = [[part.partition("=") for part in PurePath(file).parent.relative_to(folder).parts] for file in files]
+    found = [{key: unquote(text) for key, sign, text in parts if sign} for parts in splits]
+    columns = []
+    for key in dict.fromkeys(key for own in found for key in own):
+        texts = pl.Series(key, [own.get(key) for own in found], pl.String).replace("__HIVE_DEFAULT_PARTITION__", None)
+        numbers = texts.cast(pl.Int64, strict=False)
+        columns.append(numbers if numbers.cast(pl.String).equals(texts) else texts)
+    return pl.DataFrame(columns)

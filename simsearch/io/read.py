@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
@@ -13,7 +12,7 @@ from simsearch.io.columns import find_column, stored_vector_columns, text_vector
 from simsearch.io.delimited import scan_delimited
 from simsearch.io.jsonl import scan_jsonl
 from simsearch.io.matrices import scan_fvecs, scan_npy
-from simsearch.io.paths import Kind, PathLike, Source, is_url, locate
+from simsearch.io.paths import Kind, PathLike, Source, is_url, locate, partition_values
 from simsearch.io.text import check_encoding
 from simsearch.options import whole_number
 
@@ -51,24 +50,13 @@ def _scan_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> p
     return frame
 
 
-def _partition_keys(file: str, folder: Path | None) -> dict[str, str | None]:
-    parts = [part.partition("=") for part in Path(file).parent.relative_to(folder).parts] if folder else []
-    return {key: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text) for key, sign, text in parts if sign}
-
-
 def _with_partitions(frames: dict[str, pl.LazyFrame], folder: Path | None) -> dict[str, pl.LazyFrame]:
-    """Add a column for each `key=value` folder: whole numbers if that changes no value, else text."""
-    keys = pl.DataFrame([_partition_keys(file, folder) for file in frames], infer_schema_length=None)
+    keys = partition_values(list(frames), folder)
     if not keys.width:
         return frames
-    texts = keys.cast(pl.String)
-    numbers = texts.cast(pl.Int64, strict=False)
-    typed = [
-        number if number.cast(pl.String).equals(text) else text for text, number in zip(texts, numbers, strict=True)
-    ]
     return {
         file: frame.with_columns(
-            pl.lit(key[place], key.dtype).alias(key.name) for key in typed if key.name not in frame.collect_schema()
+            pl.lit(key[place], key.dtype).alias(key.name) for key in keys if key.name not in frame.collect_schema()
         )
         for place, (file, frame) in enumerate(frames.items())
     }

@@ -7,6 +7,10 @@ from .errors import SimsearchError as SimsearchError
 from .errors import StorageError as StorageError
 from .expr.namespace import sim as sim
 from .io.read import scan as scan
+from .labeling.calibration import calibrate as calibrate
+from .labeling.fitting import fit as fit
+from .labeling.labeler import Labeler as Labeler
+from .labeling.sampling import sample_pairs as sample_pairs
 from .measures.base import Measure as Measure
 from .measures.learned import Bilinear as Bilinear
 from .measures.learned import MultiHead as MultiHead

@@ -1,0 +1,1 @@
+"""From scored pairs to a labelled training set: sampling, calibration, fitting and mining."""

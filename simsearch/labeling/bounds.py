@@ -1,0 +1,76 @@
+"""Thresholds that hold with a stated confidence, by exact binomial tests in a fixed order.
+
+Trying many thresholds and keeping the best would void each test's bound. In an order that the labels play no part
+in, and with a stop at the first failure, a bad threshold is accepted only if the first bad one passes its test.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr, bdtrin
+
+from simsearch.kernels.jit import Array
+from simsearch.labeling.scored import ScoredPairs
+
+# A first test of few pairs fails on one stray label, and one of many fails when matches are rare.
+START_SHARE, MOST_START_ERRORS = 0.01, 20
+# While a test allows fewer errors than this, the next one waits until it can allow one more.
+FRAGILE_ERRORS = 2
+
+
+class Certified(NamedTuple):
+    counts: Array  # how many of the closest pairs each accepted threshold selects, rising
+    refusal: str | None = None  # why there is none
+
+
+def pairs_needed(errors: int, rate: float, risk: float) -> int:
+    """Return the fewest pairs among which `errors` errors show that the true error rate is at most `rate`."""
+    return math.ceil(float(bdtrin(errors, risk, rate)) - 1e-9)
+
+
+def _test_order(pairs: ScoredPairs, rate: float, risk: float, start: int | None) -> Array:
+    """Return how many of the closest pairs each test takes. It reads no label."""
+    steps = np.array([pairs_needed(errors, rate, risk) for errors in range(MOST_START_ERRORS + 1)])
+    if start is None:
+        start = steps[steps <= START_SHARE * len(pairs)].max(initial=0)
+    start = max(start, steps[0])
+    wanted = np.concatenate([[start], steps[:FRAGILE_ERRORS], np.arange(steps[FRAGILE_ERRORS], len(pairs) + 1)])
+    wanted = wanted[(wanted >= start) & (wanted <= len(pairs))]
+    return np.unique(pairs.cuts[np.searchsorted(pairs.cuts, wanted)])
+
+
+def certify_precision(pairs: ScoredPairs, precision: float, risk: float, start: int | None) -> Certified:
+    """Return the thresholds at which automatic matches have this precision, all at once with confidence 1 - risk."""
+    rate = 1 - precision
+    counts = _test_order(pairs, rate, risk, start)
+    if not len(counts):
+        needed = max(start or 0, pairs_needed(0, rate, risk))
+        return Certified(counts, f"the first test takes {needed:,} pairs, and only {len(pairs):,} choose thresholds")
+    errors = counts - pairs.found[counts]
+    failed = bdtr(errors, counts, rate) > risk * (1 + 1e-9)
+    if failed[0]:
+        return Certified(
+            counts[:0],
+            f"the closest {counts[0]:,} pairs hold {errors[0]:,} non-match{'es' * int(errors[0] != 1)}, too many to "
+            f"show a precision of {precision:g}. Label more pairs, improve the score, or ask for less precision",
+        )
+    return Certified(counts[: failed.argmax()] if failed.any() else counts)
+
+
+def certify_missed(pairs: ScoredPairs, max_missed: float, risk: float) -> Certified:
+    """Return how many of the closest pairs to spare so that rejecting the rest loses at most `max_missed`."""
+    nothing = np.zeros(0, np.int64)
+    lost = np.arange(pairs.matches)
+    allowed = lost[bdtr(lost, pairs.matches, max_missed) <= risk * (1 + 1e-9)]
+    if not len(allowed):
+        return Certified(
+            nothing,
+            f"showing that at most {max_missed:g} of the matches are lost takes {pairs_needed(0, max_missed, risk):,} "
+            f"labelled matches, and only {pairs.matches:,} choose thresholds. Label more pairs, or raise max_missed",
+        )
+    weakest_spared = np.flatnonzero(pairs.similar)[-1 - allowed[-1]]
+    spared = pairs.cuts[np.searchsorted(pairs.cuts, weakest_spared + 1)]
+    if spared == len(pairs):
+        return Certified(nothing, "too many matches share the worst score")
+    return Certified(np.array([spared]))

@@ -1,0 +1,236 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy.stats import binom
+
+import simsearch as ss
+from simsearch.labeling.bounds import pairs_needed
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "labeler-1.json"
+
+
+def scored(size=2_000, gap=3.0, share=0.3, seed=0, decimals=6, dtype=pl.Float32):
+    random = np.random.default_rng(seed)
+    label = random.random(size) < share
+    score = pl.Series((random.normal(size=size) + gap * label).round(decimals)).cast(dtype)
+    return pl.DataFrame({"score": score, "label": label})
+
+
+def ranked(labels):
+    return pl.DataFrame({"score": -np.arange(len(labels), dtype=float), "label": labels})
+
+
+def labels_of(labeler, frame):
+    return frame.select(labeler.label("score")).to_series().to_list()
+
+
+def f1(predicted, truth):
+    return 2 * (predicted & truth).sum() / (predicted.sum() + truth.sum())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_single_threshold_has_the_best_f1_of_all(seed):
+    frame = scored(80, gap=1.5, seed=seed, decimals=seed % 3, dtype=[pl.Float32, pl.Float64, pl.Float16][seed // 4])
+    score, truth = frame["score"].to_numpy(), frame["label"].to_numpy()
+    predicted = np.array(labels_of(ss.calibrate(frame, holdout=0), frame))
+    assert f1(predicted, truth) == max(f1(score >= threshold, truth) for threshold in score)
+
+
+def test_a_threshold_between_neighbouring_floats_still_parts_them():
+    frame = pl.DataFrame({"score": np.float32([0.7, np.nextafter(np.float32(0.7), 0)]), "label": [1, 0]})
+    assert labels_of(ss.calibrate(frame), frame) == [True, False]
+
+
+def test_the_report_matches_the_definitions():
+    test = scored(500, seed=1, decimals=1)
+    labeler = ss.calibrate(scored(), precision=0.95, holdout=test)
+    given, truth, score = np.array(labels_of(labeler, test)), test["label"].to_numpy(), test["score"].to_numpy()
+    accepted, rejected = np.equal(given, True), np.equal(given, False)
+    report = labeler.report
+    assert (report.pairs, report.matches) == (500, truth.sum())
+    assert report.precision == pytest.approx(truth[accepted].mean())
+    assert report.recall == pytest.approx(accepted[truth].mean())
+    assert report.f1 == pytest.approx(f1(accepted, truth))
+    assert report.missed == pytest.approx(rejected[truth].mean())
+    assert report.review_share == pytest.approx(np.equal(given, None).mean())
+    assert report.review_share > 0
+    assert report.average_precision == pytest.approx(np.mean([truth[score >= s].mean() for s in score[truth]]))
+
+
+def test_the_report_is_on_pairs_that_did_not_choose_the_threshold():
+    frame = scored(200, gap=1)
+    reports = [ss.calibrate(frame, seed=seed).report for seed in (0, 0, 1)]
+    assert reports[0] == reports[1] != reports[2]
+    assert reports[0].notes[0].startswith(f"Chosen on {200 - reports[0].pairs} pairs")
+    assert reports[0].pairs in (49, 50)
+
+
+@pytest.mark.parametrize(("rate", "risk"), [(0.05, 0.1), (0.5, 0.25), (0.001, 0.01), (0.9, 0.5), (0.2, 0.9)])
+def test_pairs_needed_is_the_least_that_passes(rate, risk):
+    for errors in range(21):
+        needed = pairs_needed(errors, rate, risk)
+        assert binom.cdf(errors, needed, rate) <= risk + 1e-9 < binom.cdf(errors, needed - 1, rate)
+
+
+def test_testing_stops_at_the_first_failure():
+    frame = ranked([1] * 200 + [0] * 20 + [1] * 2_000 + [0] * 500)
+    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0), frame).count(True) == 200
+
+
+def test_a_later_start_gets_past_stray_labels_at_the_top():
+    frame = ranked([0] + [1] * 400 + [0] * 500)
+    assert ss.calibrate(frame, precision=0.95, holdout=0).match is None
+    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0, start=150), frame).count(True) == 401
+
+
+def test_cleanly_parted_pairs_are_all_labelled_rightly():
+    frame = ranked([1] * 120 + [0] * 500)
+    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0), frame) == [True] * 120 + [False] * 500
+
+
+def test_a_side_without_support_labels_nothing_and_says_why():
+    few = ranked([1] * 20 + [0] * 20)
+    labeler = ss.calibrate(few, precision=0.95, holdout=0)
+    assert labels_of(labeler, few) == [None] * 40
+    assert "takes 45 pairs, and only 40" in str(labeler.report)
+    assert "takes 45 labelled matches, and only 20" in str(labeler.report)
+
+    weak = scored(gap=0.3)
+    labeler = ss.calibrate(weak, precision=0.95)
+    assert set(labels_of(labeler, weak)) == {None, False}
+    assert "No automatic matches: the closest 45 pairs hold" in str(labeler)
+
+    tied = pl.DataFrame({"score": 1.0, "label": [1, 0] * 200})
+    assert set(labels_of(ss.calibrate(tied, precision=0.95), tied)) == {None}
+
+
+@pytest.mark.parametrize("precision", [None, 0.95])
+def test_a_distance_mirrors_a_similarity(precision):
+    frame = scored()
+    mirrored = frame.with_columns(-pl.col("score"))
+    similarity = ss.calibrate(frame, precision=precision)
+    distance = ss.calibrate(mirrored, precision=precision, higher_is_closer=False)
+    assert labels_of(distance, mirrored) == labels_of(similarity, frame)
+    assert distance.report.f1 == similarity.report.f1
+    with pytest.raises(ss.DataError, match="higher_is_closer=False"):
+        ss.calibrate(mirrored, precision=precision)
+
+
+def test_any_table_and_label_convention_give_one_result(caplog):
+    frame = scored(300)
+    extra = pl.DataFrame({"score": [None, np.nan, np.inf, 9.0], "label": [False, False, False, None]}, frame.schema)
+    signed = frame.with_columns(label=pl.col("label") * 2 - 1.0)
+    for table in (frame.lazy(), frame.to_arrow(), signed, pl.concat([extra, frame])):
+        assert ss.calibrate(table) == ss.calibrate(frame)
+    assert [record.undefined_rows for record in caplog.records] == [3]
+
+
+@pytest.mark.parametrize(
+    ("frame", "options", "error", "message"),
+    [
+        (ranked([1, 0]), {"score": "cos"}, ss.SchemaError, "no column 'cos'.*'score'"),
+        (ranked([1, 0]).cast({"score": pl.String}), {}, ss.SchemaError, "should hold scores"),
+        (ranked([1, 2]), {}, ss.DataError, "found 2 at row 1"),
+        (ranked([1, 0, -1]), {}, ss.DataError, "both 0"),
+        (ranked([1, 1]), {}, ss.DataError, "only matches"),
+        (ranked([None, None]), {}, ss.DataError, "no row has both"),
+        (ranked([1, 0]), {"precision": 95}, ss.OptionError, "below 1"),
+        (ranked([1, 0]), {"max_missed": 0.1}, ss.OptionError, "need precision"),
+        (ranked([1, 0]), {"holdout": 1}, ss.OptionError, "holdout"),
+        ([0.5], {}, ss.SchemaError, "expected a Polars frame"),
+    ],
+)
+def test_bad_input(frame, options, error, message):
+    with pytest.raises(error, match=message):
+        ss.calibrate(frame, **options)
+
+
+@pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64])
+def test_given_thresholds_are_inclusive_and_undefined_scores_get_no_label(dtype):
+    frame = pl.DataFrame({"score": pl.Series([0.7, 0.5, 0.3, None, np.nan, np.inf, -np.inf], dtype=dtype)})
+    undefined = [None] * 4
+    assert labels_of(ss.Labeler.from_thresholds(0.7, 0.3), frame) == [True, None, False, *undefined]
+    assert labels_of(ss.Labeler.from_thresholds(0.7), frame) == [True, False, False, *undefined]
+    distance = ss.Labeler.from_thresholds(0.3, 0.7, higher_is_closer=False)
+    assert labels_of(distance, frame) == [False, None, True, *undefined]
+    with pytest.raises(ss.OptionError, match="higher_is_closer=False"):
+        ss.Labeler.from_thresholds(0.3, 0.7)
+
+
+@pytest.mark.parametrize("dtype", [pl.UInt8, pl.Int64, pl.Decimal(9, 2)])
+def test_scores_need_not_be_floats(dtype):
+    frame = pl.DataFrame({"score": pl.Series([1, 2, 3, 4]).cast(dtype), "label": [1, 1, 0, 0]})
+    assert labels_of(ss.calibrate(frame, higher_is_closer=False), frame) == [True, True, False, False]
+
+
+def test_disagreements_come_furthest_first():
+    frame = pl.DataFrame({"score": [0.75, 1.0, 0.5, 0.125, 0.0, 1.0, None], "label": [0, 0, 1, 1, None, 1, 1]})
+    found = ss.Labeler.from_thresholds(0.75, 0.25).disagreements(frame)
+    assert found.rows() == [(1.0, 0, 0.25), (0.125, 1, 0.125), (0.75, 0, 0.0)]
+
+
+def test_a_saved_labeler_comes_back_whole(tmp_path):
+    for labeler in (ss.calibrate(scored(), precision=0.95), ss.Labeler(None, 2, higher_is_closer=False)):
+        labeler.save(tmp_path / "labeler.json")
+        assert ss.Labeler.load(tmp_path / "labeler.json") == labeler == pickle.loads(pickle.dumps(labeler))
+
+
+def test_the_stored_sample_opens(tmp_path):
+    labeler = ss.Labeler.load(SAMPLE)
+    assert (labeler.match, labeler.non_match, labeler.report.precision) == (0.75, 0.25, 0.5)
+    (tmp_path / "edited.json").write_text(SAMPLE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert ss.Labeler.load(tmp_path / "edited.json") == labeler
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:80], "damaged"),
+        (lambda text: "[" * 100_000, "damaged"),
+        (lambda text: "{}", "not a saved labeler"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"match": "high"}), "finite number"),
+        (lambda text: json.dumps(json.loads(text) | {"higher_is_closer": "false"}), "True or False"),
+        (lambda text: json.dumps(json.loads(text) | {"report": 3}), "damaged"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, change, message):
+    (tmp_path / "bad.json").write_text(change(SAMPLE.read_text()))
+    with pytest.raises(ss.StorageError, match=rf"bad\.json.*{message}"):
+        ss.Labeler.load(tmp_path / "bad.json")
+
+
+def test_the_chart_renders_both_thresholds_at_a_size_that_ignores_the_pair_count(tmp_path):
+    labeler = ss.calibrate(scored(100_000), precision=0.95)
+    chart = labeler.plot()
+    assert len(chart.to_json()) < 60_000
+    chart.save(tmp_path / "chart.svg")
+    picture = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert f"match {labeler.match:.4g}" in picture
+    assert f"non-match {labeler.non_match:.4g}" in picture
+
+
+def test_a_labeler_from_thresholds_draws_the_pairs_it_is_given():
+    labeler = ss.Labeler.from_thresholds(1.5)
+    assert "threshold 1.5" in labeler.plot(ranked([0] * 300)).to_json()
+    with pytest.raises(ss.OptionError, match="pass scored"):
+        labeler.plot()
+
+
+def test_draws_are_seeded_disjoint_and_the_same_for_a_lazy_frame():
+    frame = pl.DataFrame({"row": range(500), "#": "kept"})
+    whole = ss.sample_pairs(frame, 600, seed=3)
+    assert whole.sort("row").equals(frame)
+    assert ss.sample_pairs(frame.lazy(), 50, skip=20, seed=3).equals(whole[20:70])
+    assert not ss.sample_pairs(frame, 500, seed=4).equals(whole)
+    assert ss.sample_pairs(frame.clear(), 5).equals(frame.clear())
+
+
+def test_every_candidate_is_as_likely_to_be_drawn_first():
+    frame = pl.DataFrame({"row": range(4)})
+    counts = np.bincount([ss.sample_pairs(frame, 3, seed=seed)["row"][0] for seed in range(200)], minlength=4)
+    assert abs(counts - 50).max() < 25

@@ -173,16 +173,21 @@ class _Batch:
         return pl.concat([vectors, _lists(read)]).gather(order)
 
 
-def _read_text_block(batch: _Batch) -> pl.Series:
-    cells = batch.cells.to_arrow(compat_level=pl.CompatLevel.oldest())
+def _plain_cells(texts: pl.Series) -> pl.Series:
+    """Return the vectors of the cells that the kernel can read, and empty lists for the others."""
+    cells = texts.to_arrow(compat_level=pl.CompatLevel.oldest())
     _validity, cell_offsets, characters = cells.buffers()
     text = frozen(np.frombuffer(characters or b"", np.uint8))
     starts = frozen(np.frombuffer(cell_offsets, np.int64)[cells.offset : cells.offset + len(cells) + 1])
     numbers, offsets = np.empty(len(text) // 2 + 1), np.empty(len(starts), np.int64)
     read_plain_cells(text, starts, powers_of_ten(), numbers, offsets)
     numbers.resize(offsets[-1], refcheck=False)
-    vectors = pl.Series(pa.LargeListArray.from_arrays(offsets, numbers))
-    return batch.patch(vectors, np.flatnonzero((offsets[1:] == offsets[:-1]) | batch.cells.is_null().to_numpy()))
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, numbers))
+
+
+def _read_text_block(batch: _Batch) -> pl.Series:
+    vectors = _plain_cells(batch.cells)
+    return batch.patch(vectors, np.flatnonzero(((vectors.list.len() == 0) | batch.cells.is_null()).to_numpy()))
 
 
 def _read_text(batch: _Batch) -> pl.Series:

@@ -10,11 +10,14 @@ from simsearch.errors import SchemaError, require_columns
 from simsearch.expr.parse import can_parse, is_spark_vector, is_vector, parse
 
 _SAMPLE_ROWS = 100
+_BLANK = {"", "[]", "{}", "null", "none", "nan", "na"}
 _OPENS_A_VECTOR = re.compile(
-    r"""\s*(?:(?:np\.)?array\(|tensor\(|DenseVector\(|\[\d+:\d+\]=)?[\[{(]{1,2}\s*(?:np\.\w+\()?
-    (?:[+-]?(?:\.?\d[\d.e+-]*|nan|inf|infinity|null|none)\)?(?:[\s,:\]}]|\)$)|"type":)""",
+    r"""(?: (?:np\.)?array\( | tensor\( | DenseVector\( | \[\d+:\d+\]= )?  [\[{(]{1,2} \s*
+        (?: np\.\w+\( | "type": |
+            [+-]? (?: \.?\d[\d.e+-]* | nan | inf | infinity | null | none ) (?: [\s,] | :\S+(?:,|/\d) ) )""",
     re.VERBOSE | re.IGNORECASE,
 )
+_PROSE_FOLLOWS = re.compile(r"[\]})]\s+\w")  # as in "[1, 2] Smith et al."
 
 
 def _folded(name: str) -> str:
@@ -39,9 +42,7 @@ def column(name: str) -> pl.Expr:
 
 
 def _looks_like_vector(cell: str) -> bool:
-    if not _OPENS_A_VECTOR.match(cell):
-        return False
-    return not re.search(r"[\]})]\s+\w", cell)  # "[1] Smith et al." is prose
+    return bool(_OPENS_A_VECTOR.match(cell)) and not _PROSE_FOLLOWS.search(cell)
 
 
 def text_vector_columns(frame: pl.LazyFrame) -> list[str]:
@@ -53,15 +54,13 @@ def text_vector_columns(frame: pl.LazyFrame) -> list[str]:
     names = [name for name, dtype in schema.items() if dtype == pl.String]
     if not names:
         return []
-    whole, fractional = [], []
-    for cells in frame.select(map(column, names)).head(_SAMPLE_ROWS).collect():
-        filled = [cell for cell in cells.str.head(200).drop_nulls() if cell.strip().lower() not in _BLANK]
+    whole: list[str] = []
+    fractional: list[str] = []
+    for cells in frame.select(column(name).str.head(200) for name in names).head(_SAMPLE_ROWS).collect():
+        filled = [cell.strip() for cell in cells.to_list() if cell and cell.strip().lower() not in _BLANK]
         if 2 * sum(map(_looks_like_vector, filled)) >= len(filled) > 0:
             (fractional if any("." in cell for cell in filled) else whole).append(cells.name)
     return fractional or ([] if stored_vector_columns(schema) else whole)
-
-
-_BLANK = {"", "[]", "{}", "null", "none", "nan", "na"}
 
 
 def stored_vector_columns(schema: pl.Schema) -> list[str]:

@@ -105,9 +105,11 @@ def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
             if ragged:
                 row = ragged[0]
                 raise StorageError(
-                    f"{file}: line {row.number} has {row.actual_columns} cells, but the header has "
+                    f"{file}: line {row.number} has {row.actual_columns} cell(s), but the header has "
                     f"{row.expected_columns}: {excerpt(row.text)}; a cell that holds {layout.separator!r} needs quotes"
                 ) from None
+            if "Empty CSV" in str(error):
+                return
             if "UTF8" in str(error):
                 raise UnicodeError from None
             if "straddl" in str(error):
@@ -119,7 +121,7 @@ def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
 def _rows(file: str, layout: Layout) -> Iterator[pl.DataFrame]:
     for batch in _cells(file, layout):
         frame = pl.DataFrame(batch)
-        yield frame.filter(pl.any_horizontal(pl.all().str.len_bytes() > 0))
+        yield frame.filter(pl.any_horizontal(pl.all().str.contains(r"\S")))
 
 
 def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
@@ -148,7 +150,7 @@ def scan_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
         for frame in _rows(file, layout):
             rows, header_rows = frame[header_rows:], header_rows if frame.is_empty() else 0
             for place, column in enumerate(rows, 1):
-                if column.name not in kept and (column.str.len_bytes() > 0).any():
+                if column.name not in kept and column.str.contains(r"\S").any():
                     raise SchemaError(
                         f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
                         "name it, or if that line is a title, say with skip_rows how many lines lie above the header"

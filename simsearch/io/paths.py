@@ -50,12 +50,26 @@ def kind_of(path: PathLike) -> Kind | None:
     return KINDS.get(name.suffix.lower())
 
 
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "_")) and "=" not in name
+
+
+def _matching(pattern: Path) -> list[str]:
+    """Expand a glob. Its wildcards pass over what a writer leaves, such as _temporary/ and _SUCCESS."""
+
+    def is_litter(match: str) -> bool:
+        parts = PurePath(match).parts[: -1 if kind_of(match) else None]
+        return any(_is_hidden(part) and part not in pattern.parts for part in parts)
+
+    return sorted(match for match in glob.glob(str(pattern), recursive=True) if not is_litter(match))
+
+
 def _tables_in(folder: Path) -> list[str]:
     """List a dataset's files, without the hidden ones and markers that writers leave beside them."""
     found = []
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "_")) or "=" in name]
-        found += [os.path.join(parent, name) for name in names if not name.startswith((".", "_")) and kind_of(name)]
+        folders[:] = [name for name in folders if not _is_hidden(name)]
+        found += [os.path.join(parent, name) for name in names if not _is_hidden(name) and kind_of(name)]
     return sorted(found)
 
 
@@ -73,13 +87,11 @@ def locate(path: PathLike) -> Source:
         return Source(kind, [given])
 
     local = Path(given).expanduser()
-    matches = [str(local)] if local.exists() else sorted(glob.glob(str(local), recursive=True))
+    matches = [str(local)] if local.exists() else _matching(local)
     if not given or not matches:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
     nested = (_tables_in(Path(match)) if os.path.isdir(match) else [match] for match in matches)
     files = list(dict.fromkeys(file for group in nested for file in group))
-    if not local.is_file():
-        files = [file for file in files if not os.path.basename(file).startswith("_") or kind_of(file)]
     kinds = {kind_of(file): file for file in files}
     if not kinds or None in kinds:
         what = f"{kinds[None]}: the file ending does not say what this is" if kinds else f"{given} holds no tables"

@@ -28,6 +28,15 @@ def _open_bar(stack: ExitStack, description: str, total: float | None, done: flo
 
 
 @contextmanager
+def hidden() -> Iterator[None]:
+    """Show no bars meanwhile."""
+    with ExitStack() as stack:
+        if _display.acquire(blocking=False):
+            stack.callback(_display.release)
+        yield
+
+
+@contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yield a thread-safe `advance(amount)`. Only the outermost work shows a bar, and only once it has run a while."""
     if not _watched() or not _display.acquire(blocking=False):

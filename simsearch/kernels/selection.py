@@ -1,0 +1,95 @@
+"""Exact scores for candidates, and the choice of each query's best."""
+
+import numpy as np
+
+from simsearch.kernels.jit import Array, helper, kernel
+from simsearch.kernels.rowwise import cosine_of, dot_of
+from simsearch.kernels.tile import prefetch
+
+MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
+SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
+_LOOK_AHEAD = 4
+
+
+@helper
+def _monotone(bits: int) -> int:
+    """Map a float32's bits to an integer that rises with the float, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@helper
+def sort_key(score: float, row: int) -> int:
+    """Return a key that sorts by best score, then by row."""
+    return (~_monotone(np.int64(np.float32(score).view(np.int32))) << 32) | row  # type: ignore[arg-type]
+
+
+@helper
+def _score_in(key: int) -> float:
+    return np.int32(_monotone(~(key >> 32))).view(np.float32)  # type: ignore[return-value]
+
+
+@kernel
+def rescore(query: Array, row: Array, score: Array, queries: Array, matrix: Array, cosine: bool, cutoffs: Array) -> int:
+    """Replace upper bounds with exact scores. Move those that reach their cut-off to the front, and count them."""
+    count = 0
+    for place in range(len(row)):
+        query[count], row[count] = query[place], row[place]
+        count += score[place] >= cutoffs[query[place]]
+
+    kept, width = 0, matrix.shape[1]
+    for place in range(count):
+        coming = row[min(place + _LOOK_AHEAD, count - 1)] * width
+        for element in range(coming, coming + width, 16):
+            prefetch(matrix, element)
+        i, j = query[place], row[place]
+        exact = np.float32(cosine_of(queries, i, matrix, j) if cosine else dot_of(queries, i, matrix, j, 1.0))
+        query[kept], row[kept], score[kept] = i, j, exact + np.float32(0.0)  # -0.0 must tie with 0.0
+        kept += exact >= cutoffs[i]
+    return kept
+
+
+@kernel
+def group_keys(keys: Array, ends: Array, query: Array, row: Array, score: Array, k: int) -> int:
+    """Gather each query's sort keys into a run, and sort the best k of each short run. Return the number of long runs.
+
+    `ends` starts as zeros, one longer than the queries; query q's run is then `keys[ends[q]:ends[q + 1]]`.
+    """
+    for place in range(len(query)):
+        ends[query[place] + 1] += 1
+    total = 0
+    for number in range(1, len(ends)):
+        ends[number], total = total, total + ends[number]
+    for place in range(len(query)):
+        keys[ends[query[place] + 1]] = sort_key(score[place], row[place])
+        ends[query[place] + 1] += 1
+
+    long_runs = 0
+    for number in range(len(ends) - 1):
+        run = keys[ends[number] : ends[number + 1]]
+        if len(run) > SHORT_RUN:
+            long_runs += 1
+            continue
+        for place in range(1, len(run)):
+            key, hole = run[place], min(place, k)
+            while hole > 0 and run[hole - 1] > key:
+                run[hole] = run[hole - 1]
+                hole -= 1
+            run[hole] = key
+    return long_runs
+
+
+@kernel
+def take_best(query: Array, row: Array, score: Array, keys: Array, ends: Array, k: int) -> int:
+    """Unpack the first k keys of each sorted run, and count them."""
+    count = 0
+    for number in range(len(ends) - 1):
+        for place in range(ends[number], min(ends[number + 1], ends[number] + k)):
+            query[count], row[count], score[count] = number, keys[place] & (MOST_ROWS - 1), _score_in(keys[place])
+            count += 1
+    return count
+
+
+@kernel
+def rank_hits(ranks: Array, query: Array) -> None:
+    for place in range(len(query)):
+        ranks[place] = ranks[place - 1] + 1 if place and query[place] == query[place - 1] else 1

@@ -1,0 +1,197 @@
+"""Emits the tile: a few queries against 64 rows, in int8 dot instructions, ending in upper bounds on their scores.
+
+Rows are packed in panels of 16, word by word, so that one vector holds the same four dimensions of several rows.
+The instructions multiply unsigned by signed bytes, so query codes carry an offset, which each accumulator starts by
+taking back: it starts at -offset times its row's code sum.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from simsearch.kernels import cpu, emit
+from simsearch.kernels.emit import BYTE, INT32, INT64
+from simsearch.kernels.jit import instruction
+from simsearch.kernels.quantise import BIAS, CODE_SUM, ERROR, NORM, SCALE, TERMS
+
+PANEL_ROWS, TILE_ROWS = 16, 64
+WIDE_QUERIES, NARROW_QUERIES = 6, 2
+_FLOAT = ir.FloatType()
+
+
+def _as_bytes(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, ir.VectorType(BYTE, 4 * words.type.count))
+
+
+def _vpdpbusd(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
+    return emit.call(builder, name, sums.type, [sums, _as_bytes(builder, unsigned), _as_bytes(builder, signed)])
+
+
+def _vpmaddubsw(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    pairs_type = ir.VectorType(ir.IntType(16), 16)
+    operands = [_as_bytes(builder, unsigned), _as_bytes(builder, signed)]
+    pairs = emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", pairs_type, operands)
+    return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, [pairs, pairs_type([1] * 16)]))
+
+
+class InstructionSet(NamedTuple):
+    feature: str
+    accumulate: Callable[..., Any]  # adds four byte products to each lane
+    lanes: int
+    pass_queries: int  # what the registers hold at once; a tile takes as many passes as it needs
+    pass_vectors: int
+    query_levels: int
+
+
+_INSTRUCTION_SETS = (
+    InstructionSet("avx512vnni", _vpdpbusd, lanes=16, pass_queries=6, pass_vectors=4, query_levels=127),
+    InstructionSet("avxvnni", _vpdpbusd, lanes=8, pass_queries=6, pass_vectors=2, query_levels=127),
+    # vpmaddubsw saturates at 16 bits, which two products of 7-bit queries cannot reach.
+    InstructionSet("avx2", _vpmaddubsw, lanes=8, pass_queries=2, pass_vectors=4, query_levels=63),
+)
+
+
+@cache
+def instruction_set() -> InstructionSet | None:
+    return next((candidate for candidate in _INSTRUCTION_SETS if candidate.feature in cpu.features()), None)
+
+
+class _Tile:
+    """The code of one tile. Its arguments are those of `wide_tile`."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any, query_count: int) -> None:
+        isa = instruction_set()
+        assert isa is not None
+        self.builder, self.isa = builder, isa
+        packed, panel, queries, members, first, stop, cutoffs, uppers, masks = arguments
+        types_of = dict(zip(map(id, arguments), signature.args, strict=True))
+
+        def address(array: Any, indices: list[Any], extent: Any) -> Any:
+            return emit.address(context, builder, types_of[id(array)], array, indices, extent)
+
+        shape = context.make_array(signature.args[0])(context, builder, packed).shape
+        self.words = builder.extract_value(shape, 1)
+        self.panel_size = builder.mul(self.words, INT64(PANEL_ROWS))
+        self.rows = address(packed, [panel, INT64(0), INT64(0)], builder.mul(self.words, INT64(TILE_ROWS)))
+        self.uppers = address(uppers, [INT64(0), INT64(0)], INT64(query_count * TILE_ROWS))
+        self.masks = address(masks, [INT64(0)], INT64(query_count))
+        self.queries, self.cutoffs = [], []
+        for offset in range(query_count):  # the last member stands in for any that are missing
+            place = builder.add(first, INT64(offset))
+            place = builder.select(builder.icmp_signed("<", place, stop), place, builder.sub(stop, INT64(1)))
+            query = builder.sext(builder.load(address(members, [place], INT64(1))), INT64)
+            self.queries.append(address(queries, [query, INT64(0)], self.words))
+            self.cutoffs.append(address(cutoffs, [query], INT64(1)))
+
+    def row_word(self, vector: int, word: Any, element: Any) -> Any:
+        builder = self.builder
+        panel, lane = divmod(vector * self.isa.lanes, PANEL_ROWS)
+        start = builder.gep(self.rows, [builder.add(builder.mul(self.panel_size, INT64(panel)), INT64(lane))])
+        pointer = builder.gep(start, [builder.mul(word, INT64(PANEL_ROWS))])
+        return emit.load(builder, pointer, ir.VectorType(element, self.isa.lanes))
+
+    def query_word(self, query: int, word: Any, element: Any) -> Any:
+        value = emit.load(self.builder, self.builder.gep(self.queries[query], [word]), element)
+        return emit.splat(self.builder, value, self.isa.lanes)
+
+    def products(self, queries: range, vectors: range) -> dict[tuple[int, int], Any]:
+        """Return the int32 products of these queries' codes with those of these vectors of rows."""
+        builder, integers = self.builder, ir.VectorType(INT32, self.isa.lanes)
+        offset = integers([-(self.isa.query_levels + 1)] * self.isa.lanes)
+        sums = {}
+        for vector in vectors:
+            initial = builder.mul(builder.fptosi(self.row_word(vector, INT64(CODE_SUM), _FLOAT), integers), offset)
+            sums |= {(query, vector): cgutils.alloca_once_value(builder, initial) for query in queries}
+        with cgutils.for_range(builder, self.words, start=INT64(TERMS)) as loop:
+            rows = {vector: self.row_word(vector, loop.index, INT32) for vector in vectors}
+            for query in queries:
+                codes = self.query_word(query, loop.index, INT32)
+                for vector in vectors:
+                    total = sums[query, vector]
+                    builder.store(self.isa.accumulate(builder, builder.load(total), codes, rows[vector]), total)
+        return {key: builder.load(total) for key, total in sums.items()}
+
+    def upper_bound(self, product: Any, query: int, vector: int) -> Any:
+        """The estimate plus e_u |v| + (|u| + e_u) e_v; see `quantise`."""
+        builder, floats = self.builder, ir.VectorType(_FLOAT, self.isa.lanes)
+        u = {term: self.query_word(query, INT64(term), _FLOAT) for term in (SCALE, BIAS, ERROR, NORM)}
+        v = {term: self.row_word(vector, INT64(term), _FLOAT) for term in (SCALE, BIAS, ERROR, NORM)}
+        upper = builder.fadd(u[BIAS], v[BIAS])
+        for x, y in (
+            (u[ERROR], v[NORM]),
+            (builder.fadd(u[NORM], u[ERROR]), v[ERROR]),
+            (builder.fmul(builder.sitofp(product, floats), v[SCALE]), u[SCALE]),
+        ):
+            upper = emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(floats)}", floats, [x, y, upper])
+        return upper
+
+    def generate(self) -> Any:
+        builder, isa = self.builder, self.isa
+        query_count = len(self.queries)
+        masks = [INT64(0)] * query_count
+        for first_vector in range(0, TILE_ROWS // isa.lanes, isa.pass_vectors):
+            for first_query in range(0, query_count, isa.pass_queries):
+                queries = range(first_query, min(first_query + isa.pass_queries, query_count))
+                products = self.products(queries, range(first_vector, first_vector + isa.pass_vectors))
+                uppers = {key: self.upper_bound(product, *key) for key, product in products.items()}
+                cutoffs = {query: emit.splat(builder, builder.load(self.cutoffs[query]), isa.lanes) for query in queries}
+                for (query, vector), upper in uppers.items():
+                    emit.store(builder, upper, builder.gep(self.uppers, [INT64(query * TILE_ROWS + vector * isa.lanes)]))
+                    passes = builder.bitcast(builder.fcmp_ordered(">=", upper, cutoffs[query]), ir.IntType(isa.lanes))
+                    shifted = builder.shl(builder.zext(passes, INT64), INT64(vector * isa.lanes))
+                    masks[query] = builder.or_(masks[query], shifted)
+        any_mask = INT64(0)
+        for query, mask in enumerate(masks):
+            builder.store(mask, builder.gep(self.masks, [INT64(query)]))
+            any_mask = builder.or_(any_mask, mask)
+        return any_mask
+
+
+def _tile(query_count: int) -> Callable[..., Any]:
+    def tile(
+        typing: Any,
+        packed: Any,
+        panel: Any,
+        queries: Any,
+        members: Any,
+        first: Any,
+        stop: Any,
+        cutoffs: Any,
+        uppers: Any,
+        masks: Any,
+    ) -> Any:
+        """Bound the scores of the queries `members[first:stop]`, as many as the tile takes, from `packed[panel]` on.
+
+        Each query gets a row of `uppers`, and in `masks` a bit for each row that reaches its cut-off. Returns the
+        union of the masks.
+        """
+        number = types.int64
+        signature = number(packed, number, queries, members, number, number, cutoffs, uppers, masks)
+        return signature, lambda *emission: _Tile(*emission[:4], query_count).generate()  # type: ignore[call-arg]
+
+    return instruction(tile)
+
+
+wide_tile, narrow_tile = _tile(WIDE_QUERIES), _tile(NARROW_QUERIES)
+
+
+@instruction
+def prefetch(typing: Any, array: Any, element: Any) -> Any:
+    """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+        read, keep_in_level_2, data = INT32(0), INT32(2), INT32(1)
+        operands = [builder.bitcast(pointer, BYTE.as_pointer()), read, keep_in_level_2, data]
+        emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+
+    return types.void(array, types.int64), generate
+
+
+@instruction
+def lowest_bit(typing: Any, mask: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, given: builder.cttz(given[0], cgutils.true_bit)

@@ -1,0 +1,93 @@
+"""Rows arranged for searching."""
+
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from simsearch.errors import LimitError
+from simsearch.kernels.jit import Array, frozen
+from simsearch.search.codes import Codes
+from simsearch.search.rows import Rows
+
+if TYPE_CHECKING:
+    from simsearch.search.lists import Lists
+
+MOST_CORPUS_ROWS = 2**31 - 1
+
+
+class Corpus:
+    """Immutable rows, with the defined ones laid out in slots, group after group.
+
+    `groups` gives each row's group, or -1 to leave it out. With `lists`, the groups are inverted lists, and a search
+    chooses which to visit.
+    """
+
+    def __init__(self, rows: Rows, groups: Array | None = None, lists: "Lists | None" = None) -> None:
+        if len(rows) > MOST_CORPUS_ROWS:
+            raise LimitError(f"one block of a search takes at most {MOST_CORPUS_ROWS:,} rows; found {len(rows):,}")
+        self.rows, self.lists = rows, lists
+        order = np.flatnonzero(rows.defined if groups is None else rows.defined & (groups >= 0))
+        sizes = np.array([len(order)])
+        if groups is not None:
+            sizes = np.bincount(groups[order], minlength=1 if lists is None else len(lists.centroids))
+            if len(sizes) > 1:
+                order = np.sort((groups[order].astype(np.int64) << 32) | order) & 0xFFFFFFFF
+        self.order = frozen(order.astype(np.int32))  # each slot's row
+        self.bounds = np.concatenate([[0], np.cumsum(sizes)])  # each group's first slot, then the end
+        self._codes: Codes | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def for_recall(cls, rows: Rows, recall: float, sample: Rows | None = None) -> "Corpus":
+        """Return a corpus with inverted lists that reach `recall`, or an exact one where lists would not help."""
+        from simsearch.search.training import train
+
+        return train(rows, recall, sample)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Corpus, (self.rows, self.groups(), self.lists)
+
+    def groups(self) -> Array:
+        groups = np.full(len(self.rows), -1, np.int32)
+        groups[self.order] = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        return groups
+
+    def restricted(self, allowed: Array) -> "Corpus":
+        """Return the allowed rows alone, in the same groups, sharing the matrix."""
+        subset = Corpus.__new__(Corpus)
+        slots = np.flatnonzero(allowed if self.ascending and len(self.order) == len(allowed) else allowed[self.order])
+        subset.rows, subset.lists, subset._codes, subset._lock = self.rows, self.lists, None, threading.Lock()
+        subset.order, subset.bounds = frozen(self.order[slots]), np.searchsorted(slots, self.bounds)
+        return subset
+
+    @property
+    def ascending(self) -> bool:
+        """Whether slots follow row order throughout. Within a group they always do."""
+        return len(self.bounds) == 2
+
+    @property
+    def has_codes(self) -> bool:
+        return self._codes is not None
+
+    @property
+    def codes(self) -> Codes:
+        if self._codes is None:
+            with self._lock:
+                self._codes = self._codes or Codes(self.rows.matrix, self.order)
+        return self._codes
+
+    @property
+    def nbytes(self) -> int:
+        codes = 0 if self._codes is None else self._codes.packed.nbytes
+        lists = 0 if self.lists is None else self.lists.nbytes
+        return int(self.rows.matrix.nbytes + self.rows.defined.nbytes + self.order.nbytes + codes + lists)
+
+    @cached_property
+    def _lengths(self) -> Array:
+        lengths: Array = np.sqrt(np.einsum("ij,ij->i", self.rows.matrix, self.rows.matrix, dtype=np.float64))
+        return lengths
+
+    def longest(self, rows: Array) -> float:
+        return 1.0 if self.rows.metric == "cosine" else float(self._lengths[rows].max())

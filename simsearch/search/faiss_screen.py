@@ -1,0 +1,81 @@
+"""FAISS's own search as a screen: the routine behind `IndexFlatIP.search`, asked for a few more rows than needed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from simsearch.kernels.jit import Array
+from simsearch.kernels.scan import reject_candidates
+from simsearch.search.hits import Hits
+from simsearch.search.task import Task, no_screen, pair_counts
+
+_SMALL_VISIT_PAIRS = 1024
+_BLOCK_BYTES = 64 << 20
+_RESULTS_AT_ONCE = 1 << 20
+_DEEPEN = 16
+_NO_OVERFLOW = 1e37
+
+
+def nearest(queries: Array, matrix: Array, depth: int) -> tuple[Array, Array]:
+    """Return FAISS's float32 scores and rows. It gets one thread: we are on several, and more would hang a fork."""
+    import faiss
+
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        scores, rows = faiss.knn(queries, matrix, depth, faiss.METRIC_INNER_PRODUCT)
+    finally:
+        faiss.omp_set_num_threads(threads)
+    return scores, rows
+
+
+def faiss_screen(task: Task) -> Iterator[Hits]:
+    corpus = task.corpus
+    lengths = np.sqrt(np.einsum("ij,ij->i", task.queries, task.queries, dtype=np.float64))
+    small = pair_counts(task.visits) < _SMALL_VISIT_PAIRS
+    yield from no_screen(replace(task, visits=task.visits[small]))
+
+    step = max(1, _BLOCK_BYTES // (4 * corpus.rows.width))
+    for first_member, stop_member, first_slot, stop_slot in task.visits[~small].tolist():
+        members = task.members[first_member:stop_member]
+        for start in range(first_slot, stop_slot, step):
+            stop = min(start + step, stop_slot)
+            rows = corpus.order[start:stop]
+            largest_scores = lengths[members] * corpus.longest(rows)
+            if largest_scores.max() > _NO_OVERFLOW:
+                yield from no_screen(replace(task, visits=np.array([[first_member, stop_member, start, stop]])))
+            else:
+                # The most that float32 sums, stored norms and underflow can move a score.
+                doubt = largest_scores * (corpus.rows.width + 16) * 2.0**-24 + 1e-37
+                yield from _screen_block(task, members, doubt, rows)
+
+
+def _screen_block(task: Task, members: Array, doubt: Array, rows: Array) -> Iterator[Hits]:
+    """Search deeper for each query until its last result cannot reach its cut-off, so that no later one can."""
+    matrix, k = task.corpus.rows.matrix, task.k
+    in_place = task.corpus.ascending and rows[-1] - rows[0] == len(rows) - 1
+    block = matrix[rows[0] : rows[-1] + 1] if in_place else matrix[rows]
+    pending, depth = np.arange(len(members)), 16 if k is None else k + 3 + k // 16
+    while len(pending):
+        depth = min(depth, len(rows))
+        unsettled = []
+        for batch in np.array_split(pending, min(len(pending), 1 + len(pending) * depth // _RESULTS_AT_ONCE)):
+            queries, margin = members[batch], doubt[batch, None]
+            scores, places = nearest(task.queries[queries], block, depth)
+            found, last = rows[places].astype(np.int64), scores[:, -1] + doubt[batch]
+            reject_candidates(scores, found, queries, task.rules)
+            if k is not None and k <= depth:
+                lowers = _outward(-np.sort(-scores, axis=1)[:, k - 1] - doubt[batch], -np.inf)
+                task.cutoffs[queries] = np.fmax(task.cutoffs[queries], lowers)
+            settled = (last < task.cutoffs[queries]) | (depth == len(rows))
+            uppers = _outward(scores + margin, np.inf)
+            passing = np.nonzero((uppers >= task.cutoffs[queries, None]) & settled[:, None])
+            yield Hits(queries[passing[0]].astype(np.int64), found[passing], uppers[passing])
+            unsettled.append(batch[~settled])
+        pending, depth = np.concatenate(unsettled), depth * _DEEPEN
+
+
+def _outward(bounds: Array, direction: float) -> Array:
+    rounded: Array = np.nextafter(bounds.astype(np.float32), np.float32(direction))
+    return rounded

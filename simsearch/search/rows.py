@@ -1,0 +1,86 @@
+"""Vectors as a search holds them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from simsearch import parallel
+from simsearch.errors import DataError, LimitError, SchemaError, require_choice
+from simsearch.kernels.jit import Array
+from simsearch.kernels.lanes import loadable
+from simsearch.kernels.storing import store_rows
+from simsearch.vectors.base import Vectors, block_spans
+
+Metric = Literal["cosine", "dot"]
+MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    matrix: Array  # float32, of unit length under cosine, and zeros where undefined
+    defined: Array
+    metric: Metric
+
+    def __len__(self) -> int:
+        return len(self.defined)
+
+    @property
+    def width(self) -> int:
+        """The vectors' width; 0 if nothing has told it yet."""
+        return int(self.matrix.shape[1])
+
+    @property
+    def undefined(self) -> int:
+        return len(self) - int(np.count_nonzero(self.defined))
+
+    def take(self, rows: Array | slice) -> "Rows":
+        return Rows(np.ascontiguousarray(self.matrix[rows]), np.ascontiguousarray(self.defined[rows]), self.metric)
+
+
+def _allocate(rows: int, width: int) -> Array:
+    return np.empty((rows, width), np.float32)
+
+
+def read_rows(
+    vectors: Vectors,
+    metric: Any = "cosine",
+    *,
+    width: int | None = None,
+    first_row: int = 0,
+    allocate: Callable[[int, int], Array] = _allocate,
+) -> Rows:
+    """Convert a column, a block at a time. Every vector must have one width: `width`, or else that of the first."""
+    require_choice("metric", metric, ("cosine", "dot"))
+    name = vectors.type.name
+    if width and vectors.type.width not in (None, width):
+        raise SchemaError(f"{name} should hold vectors of width {width}; found {vectors.type.width}")
+    width = width or vectors.first_width() or 0
+    if width > MOST_WIDTH:
+        raise LimitError(f"{name} has vectors of width {width:,}; a search takes at most {MOST_WIDTH:,}")
+    matrix, defined = allocate(vectors.rows, width), np.full(vectors.rows, width > 0)
+
+    def convert(span: tuple[int, int]) -> None:
+        start, stop = span
+        block = vectors.block_of_width(start, stop, width)
+        if block.valid is not None:
+            defined[start:stop] = block.valid
+        too_large = store_rows(matrix[start:stop], defined[start:stop], loadable(block.matrix), metric == "cosine")
+        if too_large >= 0:
+            row = first_row + start + too_large
+            raise DataError(f"{name} has a number too large for float32, which a search works in, at row {row}")
+
+    if width and vectors.rows:
+        parallel.run(convert, [(0, 1)] if vectors.rows == 1 else block_spans([vectors], vectors.rows))
+    return Rows(matrix, defined, metric)
+
+
+def report_undefined(name: str, count: int) -> None:
+    if count:
+        logging.getLogger("simsearch").warning(
+            "%s has %s undefined %s (null, empty, not finite, or zero under cosine), which will match nothing",
+            *(name, f"{count:,}", "row" if count == 1 else "rows"),
+            extra={"undefined_rows": count},
+        )

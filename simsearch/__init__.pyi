@@ -6,11 +6,14 @@ from .errors import SchemaError as SchemaError
 from .errors import SimsearchError as SimsearchError
 from .errors import StorageError as StorageError
 from .expr.namespace import sim as sim
+from .index.index import Index as Index
 from .io.read import scan as scan
 from .labeling.calibration import calibrate as calibrate
 from .labeling.fitting import fit as fit
 from .labeling.labeler import Labeler as Labeler
+from .labeling.mining import mine_negatives as mine_negatives
 from .labeling.sampling import sample_pairs as sample_pairs
+from .jobs.scoring import score as score
 from .measures.base import Measure as Measure
 from .measures.learned import Bilinear as Bilinear
 from .measures.learned import MultiHead as MultiHead
@@ -23,3 +26,6 @@ from .measures.plain import Cosine as Cosine
 from .measures.plain import Dot as Dot
 from .measures.plain import Euclidean as Euclidean
 from .measures.plain import Manhattan as Manhattan
+from .pairing.dedupe import dedupe as dedupe
+from .pairing.join import join as join
+from .pairing.pairs import pairs as pairs

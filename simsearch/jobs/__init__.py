@@ -1,0 +1,1 @@
+"""Tables read a block at a time, and work on those blocks that can run on any executor and be resumed."""

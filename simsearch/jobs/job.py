@@ -1,0 +1,207 @@
+"""One call's work: where its tasks run, what it keeps in order to resume, and where its result goes."""
+
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from contextlib import ExitStack
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import polars as pl
+import xxhash
+
+from simsearch import parallel
+from simsearch.errors import OptionError, SimsearchError, StorageError
+from simsearch.io.paths import PathLike, is_url
+from simsearch.io.write import write
+from simsearch.jobs import store
+from simsearch.jobs.memory import DEFAULT_MEMORY, byte_count
+from simsearch.jobs.output import Output, write_parquet
+from simsearch.jobs.parquet import close_cursors
+from simsearch.jobs.parts import FORMAT_VERSION, Part, load_part, save_part
+from simsearch.jobs.tables import Block, Table
+
+# Tasks in flight start few, so that later ones can use what earlier ones found, and grow by one as each ends.
+_FIRST_IN_FLIGHT, _MOST_IN_FLIGHT = 8, 512
+
+_log = logging.getLogger("simsearch")
+
+Tag = TypeVar("Tag")
+
+
+class Task(NamedTuple):
+    name: str | None  # of its part; None for a result that is not worth keeping
+    call: Callable[[], Part]  # must pickle
+
+
+def _on_one_thread(call: Callable[[], Part]) -> Part:
+    """An executor gives each task one of its threads."""
+    with parallel.thread_limit(1):
+        return call()
+
+
+class Job:
+    """A context manager. Its folder is made on first need, and outlives only a failure that is worth resuming."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        out: PathLike | None = None,
+        memory: int | str = DEFAULT_MEMORY,
+        executor: Executor | None = None,
+        work_dir: PathLike | None = None,
+    ) -> None:
+        if executor is not None and not isinstance(executor, Executor):
+            raise OptionError(f"executor should be an Executor, such as client.get_executor(); found {executor!r}")
+        self.name, self.executor = name, executor
+        self.memory = byte_count(memory)
+        self.output = None if out is None else Output(out)
+        self._work_dir = None if work_dir is None else store.absolute(work_dir)
+        self._durable = out is not None or work_dir is not None
+        self._has_many_blocks = False
+        self._tables: list[Table] = []
+        self._facts: list[object] = [name]
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        close_cursors()
+        self._cleanup.close()
+        would_fail_again = isinstance(error, SimsearchError) and not isinstance(error, StorageError)
+        if "folder" in vars(self) and (error is None or would_fail_again or not self._durable):
+            store.remove_folder(self.folder)
+
+    @property
+    def input_count(self) -> int:
+        return len(self._tables)
+
+    def depends_on(self, *facts: object) -> None:
+        """Record options that shape the parts. Call it before `map`."""
+        self._facts += facts
+
+    def cut(self, table: Table, most_rows: int) -> list[Block]:
+        """Return an input's blocks, and record that the parts depend on it."""
+        blocks = list(table.blocks(max(1, most_rows)))
+        self._tables.append(table)
+        self.depends_on([block.stop for block in blocks])
+        self._has_many_blocks |= len(blocks) > 1
+        return blocks
+
+    @cached_property
+    def folder(self) -> str:
+        if self._work_dir is not None:
+            owner = xxhash.xxh3_64_hexdigest(self.output.path.encode() if self.output else b"")
+            folder = f"{self._work_dir}/{self.name}-{owner}.parts"
+        elif self.output is not None:
+            parent, _, name = self.output.path.rpartition("/")
+            folder = f"{parent}/.{name}.parts"
+        else:
+            return store.absolute(tempfile.mkdtemp(prefix="simsearch-"))
+        if not is_url(folder):
+            self._lock(folder)
+        return folder
+
+    def _lock(self, folder: str) -> None:
+        from filelock import FileLock, Timeout
+
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        try:
+            self._cleanup.enter_context(FileLock(f"{folder}/lock", blocking=False))
+        except Timeout:
+            raise StorageError(f"another job is working in {folder}; wait for it, or choose another output") from None
+
+    @cached_property
+    def parts_folder(self) -> str:
+        """Return the folder for these inputs and options, having cleared away parts that were made for others."""
+        import cloudpickle
+
+        facts = cloudpickle.dumps([self._facts, [table.fingerprint() for table in self._tables]])
+        name, parent = f"v{FORMAT_VERSION}-{xxhash.xxh3_128_hexdigest(facts)}", f"{self.folder}/parts"
+        if any(not file.startswith(name) for file in store.files_under(parent)):
+            _log.warning("the inputs or options changed since the last attempt, so its work in %s is redone", parent)
+            store.remove_folder(parent)
+        return f"{parent}/{name}"
+
+    @cached_property
+    def finished(self) -> set[str]:
+        """Return the files that an earlier attempt left in `parts_folder`."""
+        return set(store.files_under(self.parts_folder))
+
+    def _keeps(self, task: Task) -> bool:
+        return task.name is not None and self._durable and self._has_many_blocks
+
+    def _recall(self, task: Task) -> Part | None:
+        if self._keeps(task) and f"{task.name}.npz" in self.finished:
+            return load_part(f"{self.parts_folder}/{task.name}.npz")
+        return None
+
+    def _keep(self, task: Task, part: Part) -> Part:
+        if self._keeps(task):
+            save_part(f"{self.parts_folder}/{task.name}.npz", part)
+        return part
+
+    def map(self, tasks: Iterable[tuple[Tag, Task]]) -> Iterator[tuple[Tag, Part]]:
+        """Yield each task's tag and part, in order. Tasks are drawn as late as they can be."""
+        if self.executor is not None:
+            yield from self._map_on(self.executor, iter(tasks))
+            return
+        for tag, task in tasks:
+            part = self._recall(task)
+            yield tag, self._keep(task, task.call()) if part is None else part
+
+    def _map_on(self, executor: Executor, tasks: Iterator[tuple[Tag, Task]]) -> Iterator[tuple[Tag, Part]]:
+        queue: deque[tuple[Tag, Future[Part]]] = deque()
+        running: dict[Future[Part], Task] = {}
+        self._cleanup.callback(lambda: [future.cancel() for future in list(running)])
+        in_flight = _FIRST_IN_FLIGHT
+        while True:
+            for tag, task in islice(tasks, in_flight - len(queue)):
+                if (part := self._recall(task)) is None:
+                    future = executor.submit(partial(_on_one_thread, task.call))
+                    running[future] = task
+                else:
+                    future = Future()
+                    future.set_result(part)
+                queue.append((tag, future))
+            if not queue:
+                return
+            tag, future = queue.popleft()
+            while future in running:
+                for done in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                    self._keep(running.pop(done), done.result())
+            yield tag, future.result()
+            in_flight = min(in_flight + 1, _MOST_IN_FLIGHT)
+
+    def check_inputs(self) -> None:
+        for table in self._tables:
+            table.check_unchanged()
+
+    def deliver(self, frames: Iterable[pl.DataFrame]) -> Any:
+        """Join one or more frames into the result; or write them to the output, and return the number of rows."""
+        if self.output is None:
+            return pl.concat(list(frames), rechunk=False)
+        heights = []
+
+        def checked() -> Iterator[pl.DataFrame]:
+            for frame in frames:
+                if frame.height or not heights:
+                    heights.append(frame.height)
+                    yield frame
+            self.check_inputs()
+
+        if self.output.is_folder:
+            paths = []
+            for number, frame in enumerate(checked()):
+                paths.append(f"{self.folder}/result/{number}.parquet")
+                write_parquet(frame, paths[-1], final=True)
+            self.output.publish(paths)
+        else:
+            write(checked(), self.output.path)
+        return sum(heights)

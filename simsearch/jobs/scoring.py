@@ -1,0 +1,104 @@
+"""Row-wise scores over files."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from simsearch.errors import OptionError, require_columns, require_unused
+from simsearch.expr.plan import arrow_type
+from simsearch.io.paths import PathLike
+from simsearch.jobs.job import Job, Task
+from simsearch.jobs.memory import DEFAULT_MEMORY
+from simsearch.jobs.output import write_parquet
+from simsearch.jobs.parquet import ParquetTable
+from simsearch.jobs.parts import Part
+from simsearch.jobs.sources import is_source, open_source
+from simsearch.jobs.tables import Block, FrameTable, project
+from simsearch.measures.base import Measure
+from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.progress import progress
+from simsearch.search.rows import report_undefined
+
+_COPIES_OF_A_BLOCK = 8  # as stored, decoded and encoded again, and a few while the parts are joined into one file
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    bound: BoundMeasure
+    operands: list[str]
+    kept: list[str]
+    score: str
+
+    def _scored(self, frame: pl.DataFrame, first_row: int) -> pl.DataFrame:
+        scores = self.bound.score([frame[name] for name in self.operands], first_row=first_row)
+        return project(frame, self.kept).hstack([pl.Series(self.score, scores)])
+
+    def write(self, block: Block, path: str, final: bool) -> Part:
+        columns = list(dict.fromkeys(self.operands + self.kept))
+        write_parquet(block.apply(columns, self._scored), path, final=final)
+        return {}
+
+
+def score(
+    data: Any,
+    measure: Measure,
+    *operands: Any,
+    label: Any = None,
+    out: PathLike,
+    columns: str | Sequence[str] | None = None,
+    score: str = "score",
+    memory: int | str = DEFAULT_MEMORY,
+    executor: Executor | None = None,
+    work_dir: PathLike | None = None,
+) -> int:
+    """Write a table's columns and then a measure's score to `out`, and return the number of rows.
+
+    This is `.sim.score` as a job: it runs on `executor`, and resumes if it is stopped. The operands follow the
+    measure, each a column name or a constant. `columns` names the columns to keep, if not all.
+
+    >>> import simsearch as ss
+    >>> out = getfixture("tmp_path") / "scored.parquet"
+    >>> ss.score(pl.DataFrame({"a": [[3.0, 4.0]]}), ss.Cosine(), "a", [1, 0], out=out)
+    1
+    >>> pl.read_parquet(out).rows()
+    [([3.0, 4.0], 0.6)]
+    """
+    operands += () if label is None else (label,)
+    check_operand_count(measure, len(operands))
+    names = [operand for operand in operands if isinstance(operand, str)]
+    if not names:
+        raise OptionError("at least one operand must be a column name")
+    vector_names = [name for name in operands[: len(measure.vector_operands)] if isinstance(name, str)]
+
+    with Job("score", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
+        table = open_source(job, data, "input", vector_names) if is_source(data) else FrameTable(pl.DataFrame(data))
+        kept = table.schema.names() if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        require_columns(names + kept, table.schema)
+        require_unused([score], kept, "choose another with score=")
+        typed = [
+            (operand, arrow_type(operand, table.schema[operand]))
+            if isinstance(operand, str)
+            else read_constant(measure, position, operand)
+            for position, operand in enumerate(operands)
+        ]
+        scoring = _Scoring(BoundMeasure(measure, typed), names, kept, score)
+
+        assert job.output is not None
+        job.depends_on(measure, operands, kept, score, job.output.is_folder)
+        blocks = job.cut(table, job.memory // (_COPIES_OF_A_BLOCK * max(1, table.row_bytes)))
+        paths = [f"{job.parts_folder}/{number}.parquet" for number in range(len(blocks))]
+        missing = [number for number in range(len(blocks)) if f"{number}.parquet" not in job.finished]
+        tasks = (Task(None, partial(scoring.write, blocks[n], paths[n], job.output.is_folder)) for n in missing)
+        with progress("Scoring", len(missing)) as advance:
+            for _done in job.map(enumerate(tasks)):
+                advance(1)
+        job.check_inputs()
+        written = ParquetTable(paths, visit_bytes=job.memory)
+        nulls = sum(block.read([score]).to_series().null_count() for block in written.blocks(len(blocks[0]) or 1))
+        job.output.publish(paths)
+        report_undefined(f"column {score!r}", nulls)
+        return table.rows

@@ -1,0 +1,1 @@
+"""Similar rows between two tables or within one: join, pairs and dedupe."""

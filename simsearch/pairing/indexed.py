@@ -1,0 +1,118 @@
+"""An `Index` as the right side of a join, or as the history of a dedupe. It is searched where it lives."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from simsearch.errors import LimitError, OptionError, SchemaError, require_columns
+from simsearch.index.index import Index
+from simsearch.index.snapshot import ROW_NUMBER, Snapshot
+from simsearch.jobs.job import Job
+from simsearch.jobs.tables import FrameTable, with_gaps
+from simsearch.kernels.jit import Array
+from simsearch.pairing.layout import ROW
+from simsearch.pairing.limit import PairLimit
+from simsearch.pairing.loaded import common_type
+from simsearch.pairing.matching import Wanted, matches
+from simsearch.pairing.sides import (
+    Columns,
+    Side,
+    VectorBlock,
+    check_comparable,
+    check_sides,
+    column_list,
+    open_side,
+    read_ids,
+)
+from simsearch.progress import progress
+from simsearch.search.hits import Hits
+
+
+def index_columns(snapshot: Snapshot) -> FrameTable:
+    """Return the kept columns at each position; the row numbers if there is nothing else."""
+    table = snapshot.table
+    if ROW_NUMBER in table.columns:
+        table = table.drop(ROW_NUMBER) if table.width > 1 else table.rename({ROW_NUMBER: ROW})
+    return FrameTable(table)
+
+
+def index_frame(index: Index, where: pl.Expr | None) -> tuple[pl.DataFrame, str]:
+    """Return the rows that pass as an ordinary table, and the name of its vectors."""
+    snapshot = index.snapshot
+    vectors = Index(snapshot).to_frame()[:, -1]
+    frame = index_columns(snapshot).frame[snapshot.live_positions].hstack([vectors])
+    allowed = snapshot.passing(where)
+    return frame if allowed is None else frame.filter(allowed[snapshot.live_positions]), vectors.name
+
+
+def index_matches(
+    left: Side, snapshot: Snapshot, wanted: Wanted, limit: PairLimit, allowed: Array | None, keys: list[str]
+) -> Iterator[tuple[VectorBlock, Hits]]:
+    """Like `matches`. The hits' rows are positions in the index."""
+    require_columns(keys, [name for name in snapshot.schema if name != ROW_NUMBER])
+    for left_key, key in zip(left.reading.keys, keys, strict=True):
+        check_comparable(left_key, left.table.schema[left_key], key, snapshot.schema[key])
+    if left.width and snapshot.width and left.width != snapshot.width:
+        raise SchemaError(f"{left.name}column {left.on!r} has width {left.width}, but the index {snapshot.width}")
+
+    with progress("Searching", left.table.rows) as advance:
+        for block in left.blocks:
+            hits, queries = Hits.empty(), block.load()
+            left.undefined[block.start] = queries.rows.undefined
+            named = None if queries.keys is None else pl.DataFrame(list(map(pl.Series.alias, queries.keys, keys)))
+            options: dict[str, Any] = {"k": wanted.k, "threshold": wanted.threshold, "max_hits": limit.left}
+            try:
+                if left.width:
+                    hits = snapshot.search(queries.rows, allowed=allowed, keys=named, **options)
+            except LimitError:
+                raise limit.error() from None
+            limit.add(len(hits.row))
+            advance(len(block))
+            yield block, hits
+
+
+class History(NamedTuple):
+    """Each row's best match in an index: null and -inf where it has none."""
+
+    ids: pl.Series
+    scores: Array
+
+
+def history_matches(
+    job: Job, side: Side, id: str | None, index: Index, by: Columns, threshold: float
+) -> tuple[pl.Series, History]:
+    """Return the batch's ids, in a type that also holds the index's, and its matches among the index's other rows."""
+    if not isinstance(index, Index):
+        raise OptionError(f"against should be an Index; found {type(index).__name__}")
+    if index.id is None:
+        raise OptionError("against needs an index built with id=, to tell its rows from those of the batch")
+    if index.metric != "cosine":
+        raise OptionError(f"against needs an index whose metric is the cosine; found {index.metric!r}")
+    keys = list(side.reading.keys) if by is None else column_list("against_by", by)
+    if len(keys) != len(side.reading.keys):
+        raise OptionError(f"by and against_by need as many columns; found {list(side.reading.keys)} and {keys}")
+
+    snapshot, ids = index.snapshot, read_ids(side.table, id or index.id)
+    assert ids is not None
+    check_comparable(ids.name, ids.dtype, f"the index's {index.id}", snapshot.ids.dtype)
+    own = snapshot.positions_of(ids)
+    allowed = np.ones(len(snapshot.ids), bool)
+    allowed[own[own >= 0]] = False
+
+    wanted, old_ids = Wanted(1, threshold), snapshot.ids
+    if side.reading.projection is None:
+        found = index_matches(side, snapshot, wanted, PairLimit(None), None if allowed.all() else allowed, keys)
+    else:
+        frame, on = index_frame(Index(snapshot), None)
+        frame = frame.filter(allowed[snapshot.live_positions])
+        corpus = open_side(job, frame, on, measure=side.reading.projection, by=keys, name="index", whole=True)
+        check_sides(side, corpus)
+        found, old_ids = matches(job, side, corpus, wanted, stage=None), frame[index.id]
+
+    rows, scores = np.full(len(ids), -1), np.full(len(ids), -np.inf, np.float32)
+    for block, hits in found:
+        rows[hits.query + block.start], scores[hits.query + block.start] = hits.row, hits.score
+    dtype = common_type(ids.dtype, old_ids.dtype)
+    return ids.cast(dtype), History(old_ids.gather(with_gaps(rows, rows < 0)).cast(dtype), scores)

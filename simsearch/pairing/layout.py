@@ -1,0 +1,86 @@
+"""The columns of a join's result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from simsearch.errors import SchemaError, require_unused
+from simsearch.jobs.tables import Table, with_gaps
+from simsearch.kernels.jit import Array
+from simsearch.pairing.sides import Side, VectorBlock
+from simsearch.search.hits import Hits
+
+How = Literal["inner", "left", "semi", "anti"]
+
+ROW = "row"  # the row number, which stands in for the columns of a side that has only its vectors
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the user asked for."""
+
+    how: How
+    vectors: bool
+    suffix: str
+    score: str
+    rank: str | None
+
+
+class Layout:
+    def __init__(self, naming: Naming, left: Side, right: Table, right_on: str | None, right_keys: list[str]) -> None:
+        self._naming, self._right = naming, right
+        self._left = [name for name in left.table.schema if naming.vectors or name != left.on]
+        self._left_row = len(left.table.schema) == 1
+        self._left_bytes = left.table.row_bytes
+        self._right_columns: list[str] = []
+        if naming.how in ("semi", "anti"):
+            return
+
+        shared = {key for key, other in zip(right_keys, left.reading.keys, strict=True) if key == other}
+        self._right_columns = [
+            name for name in right.schema if (naming.vectors or name != right_on) and name not in shared
+        ]
+        self._right_row = set(right.schema) <= {right_on}
+        left_names, right_names = [ROW] * self._left_row + self._left, [ROW] * self._right_row + self._right_columns
+        renamed = [name + naming.suffix if name in left_names else name for name in right_names]
+        names = left_names + renamed
+        if clash := next((name for name in renamed if names.count(name) > 1), None):
+            raise SchemaError(f"the result would have two columns named {clash!r}; choose another suffix")
+        require_unused([naming.score], names, "choose another with score=")
+        ranks = [] if naming.rank is None else [naming.rank]
+        require_unused(ranks, [*names, naming.score], "choose another with rank=")
+        self._names = [*names, naming.score, *ranks]
+
+    def frames(self, block: VectorBlock, hits: Hits, most_bytes: int | None) -> Iterator[pl.DataFrame]:
+        """Yield one block's share of the result, in frames of about `most_bytes`."""
+        how, right, left = self._naming.how, self._right, block.block.read(self._left)
+
+        def left_part(rows: Array) -> list[pl.Series]:
+            numbers = [pl.Series(ROW, rows + block.start)] if self._left_row else []
+            return numbers + (left[rows].get_columns() if self._left else [])
+
+        unmatched = np.flatnonzero(np.bincount(hits.query, minlength=len(block)) == 0) if how != "inner" else None
+        if how in ("semi", "anti"):
+            yield pl.DataFrame(left_part(unmatched if how == "anti" else np.unique(hits.query)))  # type: ignore[arg-type]
+            return
+
+        queries, places = hits.query, None  # for each row of the result: its left row, and its hit or -1
+        if unmatched is not None and len(unmatched):
+            before = np.searchsorted(hits.query, unmatched)
+            queries, places = np.insert(queries, before, unmatched), np.insert(np.arange(len(queries)), before, -1)
+        ranks = [] if self._naming.rank is None else [hits.ranks()]
+        step = max(1, len(queries) if most_bytes is None else most_bytes // (self._left_bytes + right.row_bytes + 1))
+        for start, stop in pairwise([*range(0, len(queries) or 1, step), len(queries)]):
+            own = slice(start, stop) if places is None else places[start:stop][places[start:stop] >= 0]
+            rows = hits.row[own]
+            matched = [pl.Series(rows)] * self._right_row + right.take(rows, self._right_columns).get_columns()
+            matched += [pl.Series(values[own]) for values in (hits.score, *ranks)]
+            if places is not None:
+                is_hit = places[start:stop] >= 0
+                spread = with_gaps(np.cumsum(is_hit) - 1, ~is_hit)
+                matched = [column.gather(spread) for column in matched]
+            yield pl.DataFrame(list(map(pl.Series.alias, left_part(queries[start:stop]) + matched, self._names)))

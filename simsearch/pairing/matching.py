@@ -1,0 +1,187 @@
+"""The one plan and the one merge: each block of queries against each block of the corpus."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from simsearch.errors import LimitError, SchemaError
+from simsearch.jobs.job import Job, Task
+from simsearch.jobs.parts import Part
+from simsearch.kernels.jit import Array
+from simsearch.pairing.limit import PairLimit
+from simsearch.pairing.loaded import Loaded
+from simsearch.pairing.sides import Side, VectorBlock
+from simsearch.progress import progress
+from simsearch.search.hits import Hits, merge
+from simsearch.search.rows import Rows
+
+# Which corpus rows a query may match: any; or, where the two are one table, the other rows or the earlier ones.
+Scope = Literal["any", "others", "earlier"]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    k: int | None = None
+    threshold: float | None = None
+    recall: float = 1.0
+    scope: Scope = "any"
+    distinct: bool = False  # a copy of an earlier row in its block matches only that row
+
+
+def _among_distinct(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | None) -> Hits:
+    originals = queries.first_copies()
+    query_rows = np.flatnonzero(originals == np.arange(len(queries)))
+    distinct = queries.take(query_rows)
+    search = {"threshold": wanted.threshold, "recall": wanted.recall, "max_hits": max_hits}
+    if corpus is not queries:
+        corpus_rows = np.flatnonzero(corpus.first_copies() == np.arange(len(corpus)))
+        hits = corpus.take(corpus_rows).search(distinct, **search)  # type: ignore[arg-type]
+        return Hits(query_rows[hits.query], corpus_rows[hits.row], hits.score)
+    hits = distinct.search(distinct, before=np.arange(len(distinct)), **search)  # type: ignore[arg-type]
+    copies = np.flatnonzero((originals >= 0) & (originals != np.arange(len(queries))))
+    copy_hits = Hits(copies, originals[copies], np.ones(len(copies), np.float32))
+    return merge([Hits(query_rows[hits.query], query_rows[hits.row], hits.score), copy_hits], len(queries), None)
+
+
+def search_blocks(
+    left: VectorBlock | Loaded,
+    right: VectorBlock | None,
+    wanted: Wanted,
+    floors: Array | None = None,
+    allowed: Array | None = None,
+    max_hits: int | None = None,
+) -> Part:
+    """Do one task. With no `right`, the block is searched against itself."""
+    queries = left.load()
+    corpus = queries if right is None else right.load()
+    if wanted.distinct:
+        hits = _among_distinct(queries, corpus, wanted, max_hits)
+    else:
+        own_rows = np.arange(len(queries)) if right is None else None
+        hits = corpus.search(
+            queries,
+            k=wanted.k,
+            threshold=wanted.threshold,
+            recall=wanted.recall,
+            floors=floors,
+            allowed=allowed,
+            max_hits=max_hits,
+            **{"skip" if wanted.scope == "others" else "before": own_rows},
+        )
+    undefined = np.array([queries.rows.undefined, corpus.rows.undefined])
+    return {"query": hits.query, "row": hits.row, "score": hits.score, "undefined": undefined}
+
+
+@dataclass(eq=False)
+class Best:
+    """The hits so far of one block of queries, with the corpus table's own row numbers."""
+
+    queries: int
+    k: int | None
+    floors: Array | None = None
+    count: int = 0
+    _found: list[Hits] = field(default_factory=list)
+
+    def add(self, part: Part, first_row: int) -> int:
+        """Merge a task's hits, and return how many more there now are."""
+        before = self.count
+        if len(part["query"]):
+            self._found.append(Hits(part["query"], part["row"] + first_row, part["score"]))
+            self.count = before + len(part["query"]) if self.k is None else len(self.hits().query)
+        return self.count - before
+
+    def hits(self) -> Hits:
+        if len(self._found) > 1:
+            self._found = [merge(self._found, self.queries, self.k)]
+        return self._found[0] if self._found else Hits.empty()
+
+    def cutoffs(self) -> Array | None:
+        """Return the score that each query's next hit has to reach, which lets the screen prune from the start."""
+        if self.k is None or not self._found:
+            return self.floors
+        kth_scores = self.hits().kth_scores(self.queries, self.k)
+        return kth_scores if self.floors is None else np.maximum(kth_scores, self.floors)
+
+
+def may_share_keys(left: Side, right: Side, left_number: int, right_number: int) -> bool:
+    """Return False for two blocks whose `by` keys lie in separate ranges, as in files sorted or split by key."""
+    if len(left.blocks) == 1 or len(right.blocks) == 1 or left.key_ranges is None or right.key_ranges is None:
+        return True
+    (low, high), (other_low, other_high) = left.key_ranges[left_number], right.key_ranges[right_number]
+    return low is not None and other_low is not None and bool(low <= other_high and other_low <= high)
+
+
+def _partners(left: Side, right: Side, number: int, scope: Scope) -> Sequence[int]:
+    """Return the right blocks for one left block. Each block has some partner, so that each is checked and counted."""
+    left_count, right_count = len(left.blocks), len(right.blocks)
+    share = range(number * right_count // left_count, -(-(number + 1) * right_count // left_count))
+    others = (other for other in range(number if scope == "earlier" else right_count) if other not in share)
+    return [*share, *(other for other in others if may_share_keys(left, right, number, other))]
+
+
+def matches(
+    job: Job, left: Side, right: Side, wanted: Wanted, limit: PairLimit | None = None, stage: str | None = "search"
+) -> Iterator[tuple[VectorBlock, Hits]]:
+    """Yield each left block in order with its hits: queries counted from the block's start, rows from the table's.
+
+    `stage` names the tasks' parts; with None they are not kept.
+    """
+    if left.width is None or right.width is None:
+        for side in (left, right):
+            side.undefined.update({b.start: b.load().rows.undefined for b in side.blocks if side.width})
+        yield from ((block, Hits.empty()) for block in left.blocks)
+        return
+    limit = limit or PairLimit(None)
+
+    def tasks() -> Iterator[tuple[tuple[VectorBlock, VectorBlock, Best, bool], Task]]:
+        for number, block in enumerate(left.blocks):
+            best, partners = Best(len(block), wanted.k), _partners(left, right, number, wanted.scope)
+            for other in partners:
+                corpus = None if wanted.scope != "any" and other == number else right.blocks[other]
+                # Under k, new hits may only replace those that were counted already.
+                max_hits = None if limit.left is None else limit.left + (0 if wanted.k is None else best.count)
+                call = partial(search_blocks, block, corpus, wanted, best.cutoffs(), None, max_hits)
+                yield (
+                    (block, right.blocks[other], best, other == partners[-1]),
+                    Task(stage and f"{stage}-{number}-{other}", call),
+                )
+
+    work = left.table.rows * right.table.rows / (2 if wanted.scope == "earlier" else 1)
+    with progress("Searching", work) as advance:
+        try:
+            for (block, other, best, is_last), part in job.map(tasks()):
+                left.undefined[block.start], right.undefined[other.start] = map(int, part["undefined"])
+                limit.add(best.add(part, other.start))
+                advance(len(block) * len(other))
+                if is_last:
+                    yield block, best.hits()
+        except LimitError:
+            raise limit.error() from None
+
+
+def best_matches(
+    job: Job,
+    queries: Rows,
+    corpus: Side,
+    *,
+    k: int | None = None,
+    threshold: float | None = None,
+    floors: Array | None = None,
+    recall: float = 1.0,
+) -> Hits:
+    """Search a whole table for rows that are in memory. `floors` holds an inclusive threshold for each query."""
+    if corpus.width is None:
+        return Hits.empty()
+    projection = corpus.reading.projection
+    if queries.matrix.shape[1] != (corpus.width if projection is None else projection.weight.shape[1]):
+        found = f"column {corpus.on!r} has {corpus.width}, and the queries {queries.matrix.shape[1]}"
+        raise SchemaError(f"both sides need vectors of one width; {found}")
+    best, loaded, wanted = Best(len(queries), k, floors), Loaded(queries), Wanted(k, threshold, recall)
+    tasks = ((b, Task(None, partial(search_blocks, loaded, b, wanted, best.cutoffs()))) for b in corpus.blocks)
+    for block, part in job.map(tasks):
+        corpus.undefined[block.start] = int(part["undefined"][1])
+        best.add(part, block.start)
+    return best.hits()

@@ -1,0 +1,234 @@
+"""A table whose vectors are read a block at a time, ready to be searched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from simsearch.errors import OptionError, SchemaError, require_columns
+from simsearch.expr.plan import arrow_type
+from simsearch.index.table import check_ids, read_input, vector_column
+from simsearch.jobs.job import Job
+from simsearch.jobs.sources import is_source, open_source
+from simsearch.jobs.tables import Block, FrameTable, Table
+from simsearch.kernels.jit import Array
+from simsearch.measures.base import Measure, evaluate
+from simsearch.measures.learned import Projection
+from simsearch.pairing.loaded import Loaded
+from simsearch.search.rows import Rows, read_rows, report_undefined
+from simsearch.vectors.arrays import ArrayVectors
+from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow, vector_type
+from simsearch.vectors.base import Vectors
+
+Columns = str | Sequence[str] | None
+
+_PROBED_ROWS = 1024
+_HIT_BYTES = 96  # a hit, with the copies made while merging
+_MOST_RESERVED_HITS = 4096
+
+
+def column_list(option: str, names: Columns) -> list[str]:
+    listed = [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise OptionError(f"{option} should be a column name or a list of them; found {names!r}")
+    return [str(name) for name in listed]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How columns become rows to search."""
+
+    on: str
+    keys: tuple[str, ...]
+    width: int
+    metric: str
+    projection: Projection | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([self.on, *self.keys]))
+
+    def rows(self, column: pl.Series, first_row: int = 0) -> Rows:
+        name = f"column {self.on!r}"
+        vectors: Vectors = ArrowVectors(name, column)
+        if self.projection is None:
+            return read_rows(vectors, metric=self.metric, width=self.width, first_row=first_row)
+        mapping = self.projection.project
+        projected = evaluate(mapping, [vectors], mapping.result_dtype([vectors.type]), first_row=first_row)
+        return read_rows(ArrayVectors(name, projected), metric=self.metric)
+
+    def load(self, frame: pl.DataFrame, first_row: int) -> Loaded:
+        keys = pl.DataFrame([frame[name].alias(str(place)) for place, name in enumerate(self.keys)])
+        return Loaded(self.rows(frame[self.on], first_row), keys if self.keys else None)
+
+
+class _Latest:
+    """Holds the block that was loaded last, which the next task often wants too. It does not travel to workers."""
+
+    entry: tuple[Block, Loaded] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Latest, ()
+
+
+@dataclass(frozen=True, eq=False)
+class VectorBlock:
+    block: Block
+    reading: Reading
+    latest: _Latest = field(repr=False)
+
+    @property
+    def start(self) -> int:
+        return self.block.start
+
+    @property
+    def stop(self) -> int:
+        return self.block.stop
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def load(self) -> Loaded:
+        entry = self.latest.entry
+        if entry is None or entry[0] is not self.block:
+            entry = self.latest.entry = None  # frees it before the next is read
+            entry = self.latest.entry = self.block, self.block.apply(self.reading.columns, self.reading.load)
+        return entry[1]
+
+
+@dataclass(eq=False)
+class Side:
+    name: str
+    table: Table
+    reading: Reading
+    blocks: list[VectorBlock]
+    width: int | None  # of the column; None if it holds no vector, and its type does not say
+    undefined: dict[int, int]  # by the first row of each block that has been searched
+
+    @property
+    def on(self) -> str:
+        return self.reading.on
+
+    def twin(self) -> "Side":
+        """Return this side again, to be searched against itself without the two evicting each other's block."""
+        latest = _Latest()
+        return replace(self, blocks=[replace(block, latest=latest) for block in self.blocks])
+
+    def take(self, rows: Array) -> Rows:
+        return self.reading.rows(self.table.take(rows, [self.on]).to_series())
+
+    def report_undefined(self) -> None:
+        count = self.table.rows if self.width is None else sum(self.undefined.values())
+        if count:
+            report_undefined(f"{self.name}column {self.on!r}", count)
+
+    @cached_property
+    def key_ranges(self) -> list[tuple[Any, Any]] | None:
+        """Return the least and greatest first key of each block, if keys can be compared."""
+        keys = self.reading.keys
+        if not keys or not ((dtype := self.table.schema[keys[0]]).is_integer() or dtype in (pl.String, pl.Date)):
+            return None
+        columns = (block.block.read(keys[:1]).to_series() for block in self.blocks)
+        return [(column.min(), column.max()) for column in columns]
+
+
+def _first_width(table: Table, on: str) -> int | None:
+    name = f"column {on!r}"
+    if table.in_memory:
+        return ArrowVectors(name, table.read([on]).to_series()).first_width() or None
+    widths = (ArrowVectors(name, block.read([on]).to_series()).first_width() for block in table.blocks(_PROBED_ROWS))
+    return next(filter(None, widths), None)
+
+
+def _as_frame(data: Any, on: str | None, name: str) -> pl.DataFrame:
+    """Return a table that is in memory as a frame. Bare vectors become the column "vector"."""
+    if is_arrow(data) and not isinstance(data, pl.DataFrame) and pa.types.is_struct((data := as_chunked(data)).type):
+        data = pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
+    if isinstance(data, pl.DataFrame):
+        return data
+    vectors = read_input(data, None, name=f"the {name}").vectors
+    if isinstance(vectors, ArrowVectors):
+        return pl.Series(on or "vector", vectors.column).to_frame()
+    return pl.Series(on or "vector", vectors.block_of_width(0, vectors.rows, vectors.type.width or 0).matrix).to_frame()
+
+
+def _open_table(job: Job, data: Any, on: str | None, name: str) -> Table:
+    if is_source(data):
+        return open_source(job, data, f"input-{job.input_count}", None if on is None else [on])
+    return data if isinstance(data, Table) else FrameTable(_as_frame(data, on, name))
+
+
+def open_side(
+    job: Job,
+    data: Any,
+    on: str | None,
+    *,
+    preferred: str | None = None,
+    measure: Measure | None = None,
+    metric: str = "cosine",
+    by: Columns = None,
+    name: str = "",
+    hits_per_row: int | None = None,
+    whole: bool = False,
+) -> Side:
+    """Open a table, and cut it into blocks so that two of them and their hits fit the job's memory.
+
+    Only a `Projection` changes how vectors are read. `whole` leaves a frame that is in memory as one block.
+    """
+    table = _open_table(job, data, on, f"{name} vectors".lstrip())
+    on = vector_column(table.schema, on, preferred)
+    keys = column_list("by", by)
+    require_columns(keys, table.schema)
+    column_type = vector_type(f"column {on!r}", arrow_type(on, table.schema[on]))
+    width = column_type.width or _first_width(table, on)
+    projection = measure if isinstance(measure, Projection) else None
+    if projection is not None:
+        projection.check_widths([column_type._replace(width=width)] * 2)
+    reading = Reading(on, tuple(keys), width or 1, metric, projection)
+
+    vector_bytes = reading.width * column_type.dtype.itemsize
+    stored_bytes = 0 if table.in_memory else 2 * vector_bytes  # encoded and decoded
+    searched_bytes = 4 * (3 * reading.width if projection is None else 4 * projection.weight.shape[1])
+    hit_bytes = min(hits_per_row or 1, _MOST_RESERVED_HITS) * _HIT_BYTES + max(0, table.row_bytes - vector_bytes)
+    most_rows = table.rows if whole and table.in_memory else job.memory // (stored_bytes + searched_bytes + hit_bytes)
+    job.depends_on(on, keys, metric, None if projection is None else projection.state_dict())
+    latest = _Latest()
+    blocks = [VectorBlock(block, reading, latest) for block in job.cut(table, most_rows)]
+    return Side(f"the {name} " if name else "", table, reading, blocks, width, {})
+
+
+def check_sides(left: Side, right: Side) -> None:
+    """Raise `SchemaError` unless the two sides can be compared."""
+    if left.width and right.width and left.width != right.width:
+        raise SchemaError(
+            f"both sides need vectors of one width; {left.name}column {left.on!r} has {left.width} "
+            f"and {right.name}column {right.on!r} has {right.width}"
+        )
+    for left_key, right_key in zip(left.reading.keys, right.reading.keys, strict=True):
+        check_comparable(left_key, left.table.schema[left_key], right_key, right.table.schema[right_key])
+
+
+def check_comparable(left_name: str, left: pl.DataType, right_name: str, right: pl.DataType) -> None:
+    def kind(dtype: pl.DataType) -> object:
+        is_text = isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+        return "text" if is_text else "integer" if dtype.is_integer() else "float" if dtype.is_float() else dtype
+
+    if kind(left) != kind(right) and pl.Null not in (left, right):
+        raise SchemaError(f"column {left_name!r} is {left} but {right_name!r} is {right}; cast one of them")
+
+
+def read_ids(table: Table, id: str | None) -> pl.Series | None:
+    """Return the checked ids; None where they are row numbers."""
+    if id is None:
+        return None
+    require_columns([id], table.schema)
+    ids = table.read([id]).to_series().rechunk()
+    check_ids(ids)
+    return ids
+
+
+def ids_at(ids: pl.Series | None, rows: Array | pl.Series) -> pl.Series:
+    return pl.Series(rows, dtype=pl.Int64) if ids is None else ids.gather(rows)

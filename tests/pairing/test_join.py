@@ -1,0 +1,252 @@
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import simsearch as ss
+from tests.pairing import brute
+
+
+def matched(result, left, right):
+    rows = [{id: row for row, id in enumerate(side["id"])} for side in (left, right)]
+    return [(rows[0][a], rows[1][b]) for a, b in result.select("id", "id_right").iter_rows()]
+
+
+@pytest.mark.parametrize("way", brute.WAYS)
+@pytest.mark.parametrize("seed", range(6))
+def test_agrees_with_brute_force(way, seed, tmp_path):
+    left, right = brute.table(seed, 50, as_list=seed == 1), brute.table(seed + 100, 110, as_list=seed % 3 == 1)
+    k, threshold = [(3, None), (None, 0.9), (4, 0.8), (200, None), (None, 1.0), (2, None)][seed]
+    by, mutual = "key" if seed % 2 else None, seed in (2, 5)
+    sides = brute.given(way, left, tmp_path, "left"), brute.given(way, right, tmp_path, "right")
+    result = ss.join(*sides, on="emb", k=k, threshold=threshold, by=by, mutual=mutual, **brute.memory_for(way))
+
+    scores = brute.scores_of(left, right, by)
+    expected = (brute.mutual_best if mutual else brute.best)(scores, k, threshold)
+    assert expected
+    assert matched(result, left, right) == expected
+    np.testing.assert_allclose(result["score"], [scores[pair] for pair in expected], atol=1e-6)
+    assert result["rank"].to_list() == result.select(pl.int_range(1, pl.len() + 1).over("id")).to_series().to_list()
+
+
+@pytest.mark.parametrize("way", ["frame", "folder"])
+@pytest.mark.parametrize("written", [False, True])
+def test_how(way, written, tmp_path):
+    left, right = brute.table(1, 60), brute.table(2, 60)
+    sides = brute.given(way, left, tmp_path, "left"), brute.given(way, right, tmp_path, "right")
+
+    def join(**options):
+        if not written:
+            return ss.join(*sides, threshold=0.97, **options, **brute.memory_for(way))
+        rows = ss.join(*sides, threshold=0.97, out=tmp_path / "out.parquet", **options, **brute.memory_for(way))
+        result = pl.read_parquet(tmp_path / "out.parquet")
+        assert rows == result.height
+        return result
+
+    inner = ss.join(left, right, threshold=0.97)
+    has_match = pl.col("id").is_in(inner["id"].implode())
+    assert 0 < left.filter(has_match).height < 60
+    assert_frame_equal(join(), inner)
+    assert_frame_equal(join(how="semi"), left.filter(has_match).drop("emb"))
+    assert_frame_equal(join(how="anti", vectors=True), left.filter(~has_match))
+    outer = left.drop("emb").join(inner.drop("key", "quality"), on="id", how="left", maintain_order="left_right")
+    assert_frame_equal(join(how="left"), outer)
+
+
+def test_columns_and_their_names():
+    left = pl.DataFrame({"id": ["007"], "shop": ["s"], "a": [[1.0, 0.0]]})
+    right = pl.DataFrame({"id": [2**64 - 1], "shop": ["s"], "^.*$": [1], "b": [[2.0, 0.0]]})
+    sides = {"left_on": "a", "right_on": "b"}
+    assert ss.join(left, right, **sides, by="shop").rows(named=True) == [
+        {"id": "007", "shop": "s", "id_right": 2**64 - 1, "^.*$": 1, "score": 1.0, "rank": 1}
+    ]
+    named = ss.join(left, right, **sides, vectors=True, suffix="_2", score="cos", rank=None)
+    assert named.columns == ["id", "shop", "a", "id_2", "shop_2", "^.*$", "b", "cos"]
+    assert ss.join(np.eye(2), np.eye(2)[::-1], k=1).rows(named=True)[0] == {
+        "row": 0, "row_right": 1, "score": 1.0, "rank": 1
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("left_name", "right_name", "message"),
+    [("score", "x", "score="), ("x", "score", "score="), ("rank", "x", "rank="), ("id_right", "x", "suffix")],
+)
+def test_never_replaces_a_column(left_name, right_name, message):
+    left, right = (pl.DataFrame({"id": [1], name: [1], "emb": [[1.0]]}) for name in (left_name, right_name))
+    with pytest.raises(ss.SchemaError, match=message):
+        ss.join(left, right)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(pl.Int8, pl.UInt64), (pl.String, pl.Categorical), (pl.Enum(["1", "2"]), pl.String)]
+)
+def test_keys_may_differ_in_name_and_type(dtypes):
+    left, right = (
+        pl.DataFrame({name: pl.Series(["1", "2"]).cast(dtype), "n": [0, 0], "emb": [[1.0, 0.0], [0.0, 1.0]]})
+        for name, dtype in zip("ab", dtypes, strict=True)
+    )
+    result = ss.join(left, right.reverse(), left_by=["a", "n"], right_by=["b", "n"])
+    assert result.select(pl.col("a", "b").cast(pl.String)).rows() == [("1", "1"), ("2", "2")]
+
+
+def test_blocks_with_other_keys_are_skipped_without_changing_the_result():
+    left, right = (brute.table(seed, 200, groups=9).sort("key") for seed in (1, 2))
+
+    class Counting(ThreadPoolExecutor):
+        tasks = 0
+
+        def submit(self, *arguments):
+            self.tasks += 1
+            return super().submit(*arguments)
+
+    with Counting(2) as by_key, Counting(2) as everything:
+        result = ss.join(left, right, by="key", memory=brute.SMALL_MEMORY, executor=by_key)
+        ss.join(left, right, memory=brute.SMALL_MEMORY, executor=everything)
+    assert_frame_equal(result, ss.join(left, right, by="key"))
+    assert by_key.tasks < everything.tasks * 0.6
+
+
+RNG = np.random.default_rng(5)
+WEIGHT, BIAS = RNG.normal(size=(5, 5)), RNG.normal(size=5)
+
+
+@pytest.mark.parametrize("way", ["frame", "folder"])
+@pytest.mark.parametrize(
+    ("measure", "formula"),
+    [
+        (ss.Dot(), lambda a, b: a @ b.T),
+        (ss.Dot(scale=0.5), lambda a, b: a @ b.T / 2),
+        (ss.Projection(WEIGHT, BIAS), lambda a, b: brute.cosines(a @ WEIGHT + BIAS, b @ WEIGHT + BIAS)),
+        (ss.Bilinear(WEIGHT), lambda a, b: a @ WEIGHT @ b.T),
+        (ss.Euclidean(), lambda a, b: np.linalg.norm(a[:, None] - b, axis=2)),
+    ],
+)
+@pytest.mark.parametrize("mutual", [False, True])
+def test_measures(way, measure, formula, mutual, tmp_path):
+    left, right = (
+        pl.DataFrame({"id": list(map(str, range(rows))), "emb": RNG.normal(size=(rows, 5)).astype(np.float32)})
+        for rows in (12, 60)
+    )
+    scores, sign = brute.scores_of(left, right, formula=formula), 1 if measure.higher_is_closer else -1
+    threshold = float(np.quantile(scores, 0.5 + 0.42 * sign))
+    result = ss.join(
+        left,
+        brute.given(way, right, tmp_path, "right"),
+        k=3,
+        threshold=threshold,
+        measure=measure,
+        mutual=mutual,
+        memory=50_000,
+    )
+    expected = (brute.mutual_best if mutual else brute.best)(sign * scores, 3, sign * threshold)
+    assert matched(result, left, right) == expected
+    np.testing.assert_allclose(result["score"], [scores[pair] for pair in expected], atol=1e-5)
+
+
+def test_a_measure_reranks_only_the_candidates_and_says_when_they_run_out():
+    left, right = np.array([[1.0, 0.0]]), np.array([[9.0, 0.0], [1.0, 0.1]])
+    assert ss.join(left, right, k=1, measure=ss.Euclidean())["row_right"].to_list() == [1]
+    assert ss.join(left, right, k=1, measure=ss.Euclidean(), candidates=1)["row_right"].to_list() == [0]
+    with pytest.raises(ss.LimitError, match="set candidates"):
+        ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean())
+    assert ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean(), candidates=150).height == 150
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"k": 3},
+        {"threshold": 0.9, "by": "key", "how": "left"},
+        {"threshold": 0.97, "how": "anti"},
+        {"mutual": True},
+        {"k": 2, "measure": ss.Projection(WEIGHT)},
+    ],
+)
+@pytest.mark.parametrize("way", ["frame", "blocks"])
+def test_an_index_on_the_right_answers_like_its_table(options, way):
+    left, right = brute.table(1, 50), brute.table(2, 90).with_columns(query=1)
+    index, where = ss.Index.build(right, on="emb", id="id"), pl.col("quality") > 0
+    result = ss.join(left, index, where=where, **options, **brute.memory_for(way))
+    assert_frame_equal(result, ss.join(left, right.filter(where), **options))
+
+
+def test_an_index_of_row_numbers():
+    assert ss.join(np.eye(2), ss.Index.build(np.eye(2)[::-1]), k=1).rows() == [(0, 1, 1.0, 1), (1, 0, 1.0, 1)]
+    index = ss.Index.build(pl.DataFrame({"name": ["a", "b"], "emb": [[1.0, 0.0], [3.0, 3.0]]}), metric="dot")
+    for options in ({}, {"mutual": True}):
+        assert ss.join(np.eye(2)[:1], index, k=1, **options).rows() == [(0, "b", 3.0, 1)]
+
+
+@pytest.mark.parametrize("way", ["frame", "blocks"])
+@pytest.mark.parametrize("options", [{"k": 4}, {"threshold": 0.9}, {"k": 2, "mutual": True}])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_the_limit_is_exact(way, options, indexed):
+    left, right = brute.table(1, 60), brute.table(2, 70)
+    right = ss.Index.build(right) if indexed else right
+    count = ss.join(left, right, **options).height
+    assert ss.join(left, right, max_pairs=count, **options, **brute.memory_for(way)).height == count
+    with pytest.raises(ss.LimitError, match=f"more than {count - 1} pairs.*max_pairs"):
+        ss.join(left, right, max_pairs=count - 1, **options, **brute.memory_for(way))
+
+
+@pytest.mark.parametrize("way", brute.WAYS)
+@pytest.mark.parametrize("as_list", [False, True])
+def test_empty_sides(way, as_list, tmp_path):
+    some = brute.table(1, 9, as_list=as_list)
+    none = brute.given(way, some.clear(), tmp_path, "none")
+    assert_frame_equal(ss.join(none, some), ss.join(some, some).clear())
+    assert_frame_equal(ss.join(some, none), ss.join(some, some).clear())
+    assert ss.join(some, none, how="left")["score"].to_list() == [None] * 9
+
+
+@pytest.mark.parametrize("way", ["frame", "blocks"])
+def test_undefined_rows_are_counted_once(way, caplog):
+    left, right = brute.table(1, 80), brute.table(2, 120)
+    with caplog.at_level(logging.WARNING, "simsearch"):
+        ss.join(left, right, **brute.memory_for(way))
+    expected = [int(np.isnan(brute.scores_of(side, side).diagonal()).sum()) for side in (left, right)]
+    assert [record.undefined_rows for record in caplog.records] == expected
+
+
+def test_recall():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(300, 32))
+    left, right = (centres[rng.integers(300, size=n)] + 0.7 * rng.normal(size=(n, 32)) for n in (20_000, 30_000))
+    exact, approximate = ss.join(left, right, k=5), ss.join(left, right, k=5, recall=0.9)
+    assert 0.9 <= exact.join(approximate, on=["row", "row_right", "score"]).height / exact.height < 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"k": 0}, ss.OptionError, "k must"),
+        ({"threshold": float("nan")}, ss.OptionError, "threshold must"),
+        ({"recall": 0}, ss.OptionError, "recall must"),
+        ({"how": "outer"}, ss.OptionError, "how must"),
+        ({"memory": 4}, ss.OptionError, "memory should"),
+        ({"executor": "tcp://127.0.0.1:1"}, ss.OptionError, "get_executor"),
+        ({"where": pl.col("key") > 0}, ss.OptionError, "Index"),
+        ({"measure": "cosine"}, ss.OptionError, "measure should"),
+        ({"candidates": 5}, ss.OptionError, "re-ranks"),
+        ({"left_by": "key"}, ss.OptionError, "as many"),
+        ({"by": "shop"}, ss.SchemaError, "no column 'shop'"),
+        ({"on": "quality"}, ss.SchemaError, "should hold vectors"),
+        ({"left_by": "key", "right_by": "id"}, ss.SchemaError, "cast one"),
+        ({"measure": ss.Bilinear(np.eye(3))}, ss.SchemaError, "width"),
+    ],
+)
+def test_mistakes(options, error, message):
+    with pytest.raises(error, match=message):
+        ss.join(brute.table(1, 5), brute.table(2, 5), **options)
+
+
+@pytest.mark.parametrize("way", ["frame", "blocks"])
+def test_widths_must_fit(way):
+    with pytest.raises(ss.SchemaError, match=r"left column 'emb' has 5 .* right column 'emb' has 6"):
+        ss.join(brute.table(1, 5), brute.table(2, 5, width=6))
+    ragged = pl.DataFrame({"emb": [[1.0] * 5] * 170 + [[1.0] * 4]})
+    with pytest.raises(ss.SchemaError, match="found 4 at row 170"):
+        ss.join(brute.table(1, 5), ragged, **brute.memory_for(way))

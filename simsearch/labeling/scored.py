@@ -1,5 +1,6 @@
 """Scored, labelled pairs, ranked from the closest to the furthest."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
+from simsearch.io.read import scan
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import report_undefined
 from simsearch.vectors.labels import read_labels
@@ -17,8 +19,10 @@ from simsearch.vectors.labels import read_labels
 def as_lazy(data: Any) -> pl.LazyFrame:
     if isinstance(data, pl.DataFrame | pl.LazyFrame):
         return data.lazy()
+    if isinstance(data, str | os.PathLike):
+        return scan(data)
     if not hasattr(data, "__arrow_c_stream__"):
-        raise SchemaError(f"expected a Polars frame or a table that exports Arrow; found {type(data).__name__}")
+        raise SchemaError(f"expected a Polars frame, a path or a table that exports Arrow; found {type(data).__name__}")
     return pl.DataFrame(data).lazy()
 
 

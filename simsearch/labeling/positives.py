@@ -1,0 +1,235 @@
+"""What each anchor is known to match, from a table of ids or from class labels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from simsearch.errors import DataError, OptionError, SchemaError, require_columns
+from simsearch.index.table import check_ids
+from simsearch.kernels.jit import Array
+from simsearch.labeling.band import exact_scores
+from simsearch.labeling.negatives import Anchors, Known, text_keys
+from simsearch.labeling.scored import as_lazy, collect_columns
+from simsearch.pairing.matching import Best
+from simsearch.pairing.sides import Side, check_comparable
+from simsearch.search.copies import first_copies
+from simsearch.search.corpus import Corpus
+from simsearch.search.hits import Hits, best, concatenate
+from simsearch.search.rows import Rows
+from simsearch.search.run import search
+
+
+@dataclass
+class Records:
+    """One side, with the columns that mining reads. Only these few bytes per row are held whole."""
+
+    side: Side
+    id: str | None
+    label: str | None
+    text: str | None
+    ids: pl.Series = field(init=False)
+
+    def __post_init__(self) -> None:
+        table = self.side.table
+        require_columns([name for name in (self.id, self.label, self.text) if name is not None], table.schema)
+        if self.id is None:
+            self.ids = pl.int_range(table.rows, eager=True).alias("the row number")
+        else:
+            self.ids = table.read([self.id]).to_series().rechunk()
+            check_ids(self.ids)
+
+    @cached_property
+    def text_hashes(self) -> Array | None:
+        """0 for a null text, which is a copy of nothing."""
+        if self.text is None:
+            return None
+        columns = (block.block.read([self.text]).to_series().cast(pl.String) for block in self.side.blocks)
+        return np.concatenate([column.hash().to_numpy() * column.is_not_null().to_numpy() for column in columns])
+
+
+def _stacked(first: pl.Series, second: pl.Series) -> pl.Series:
+    """Return two columns as one, in a type that holds both."""
+    check_comparable(first.name, first.dtype, second.name, second.dtype)
+    if first.dtype != second.dtype:
+        known = second.dtype if first.dtype == pl.Null else first.dtype
+        is_text = isinstance(known, pl.String | pl.Categorical | pl.Enum)
+        common = (
+            pl.String if is_text else pl.Int128 if known.is_integer() else pl.Float64 if known.is_float() else known
+        )
+        first, second = first.cast(common), second.cast(common)
+    return pl.concat([first, second])
+
+
+def _rows_of(wanted: pl.Series, records: Records) -> Array:
+    both = _stacked(records.ids, wanted)
+    stored, asked = both[: len(records.ids)].to_frame("id"), both[len(records.ids) :].to_frame("id")
+    rows = asked.join(stored.with_row_index("row"), on="id", how="left", maintain_order="left")["row"]
+    if rows.has_nulls():
+        place = int(rows.is_null().arg_true()[0])
+        raise DataError(
+            f"column {wanted.name!r} of the positives has {wanted[place]!r} at row {place}, "
+            f"which is no id of {records.side.name.strip()}"
+            + (" (without id=, ids are row numbers)" * (not records.id))
+        )
+    return rows.to_numpy().astype(np.int64)
+
+
+class Positives(ABC):
+    groups: Array  # per anchor; those of one group have the same positives
+    corpus_classes: Array | None = None  # per corpus row, the group that it is a positive of; -1 for unlabelled
+
+    def __init__(self, anchors: Records, corpus: Records, copy_threshold: float) -> None:
+        self.anchors, self.corpus, self.copy_threshold = anchors, corpus, np.float32(copy_threshold)
+
+    @abstractmethod
+    def _members(self) -> tuple[Array, Array]:
+        """Return the group and the corpus row of every positive."""
+
+    @cached_property
+    def barred_texts(self) -> Array:
+        """The sorted `text_keys` of every positive."""
+        if self.corpus.text_hashes is None:
+            return np.empty(0, np.uint64)
+        groups, rows = self._members()
+        return np.sort(text_keys(groups, self.corpus.text_hashes[rows]))
+
+    def spans(self, start: int, stop: int, most_vectors: int) -> Iterator[tuple[int, int]]:
+        """Cut a run of anchors into some whose positives fit in memory."""
+        yield start, stop
+
+    @abstractmethod
+    def find(self, anchors: Anchors) -> Known:
+        """Return the positives that go into the result."""
+
+    @abstractmethod
+    def weakest(self, anchors: Anchors, known: Known) -> Array:
+        """Return each anchor's lowest score against any positive."""
+
+    def overlooked(self, anchors: Anchors, negatives: Hits, most_vectors: int) -> Hits:
+        """Return positives that `find` did not give, and that one of these negatives is a copy of."""
+        return Hits.empty()
+
+    def known(self, anchors: Anchors, owners: Array, rows: Array) -> Known:
+        """Read and score these pairs of anchor and corpus row, but for those with an undefined vector."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        vectors = self.corpus.side.take(distinct)
+        usable = anchors.rows.defined[owners] & vectors.defined[places]
+        owners, rows, places = owners[usable], rows[usable], places[usable]
+        scores = exact_scores(anchors.rows.matrix, owners, vectors.matrix, places)
+        hits = best(Hits(owners, rows, scores), len(anchors.rows), None)
+        return Known(hits, vectors.matrix, np.searchsorted(distinct, hits.row))
+
+
+class ListedPositives(Positives):
+    def __init__(
+        self, anchors: Records, corpus: Records, copy_threshold: float, table: Any, columns: tuple[str, str] | None
+    ) -> None:
+        super().__init__(anchors, corpus, copy_threshold)
+        table = as_lazy(table)
+        if columns is None:
+            own_names = str(anchors.id), str(corpus.id)
+            named_alike = len(set(own_names) & set(table.collect_schema())) == 2
+            columns = own_names if named_alike else ("anchor", "positive")
+        if isinstance(columns, str) or len(columns) != 2:
+            raise OptionError(f"positive_columns should name the anchor and corpus id columns; found {columns!r}")
+        try:
+            frame = collect_columns(table, columns)
+        except SchemaError as error:
+            raise SchemaError(f"in the positives, {error}. Name the two id columns with positive_columns") from None
+        pairs = {"owner": _rows_of(frame[columns[0]], anchors), "row": _rows_of(frame[columns[1]], corpus)}
+        self._owners, self._rows = (c.to_numpy() for c in pl.DataFrame(pairs).unique().sort("owner", "row"))
+        self.groups = np.arange(len(anchors.ids))
+
+    def _members(self) -> tuple[Array, Array]:
+        return self._owners, self._rows
+
+    def spans(self, start: int, stop: int, most_vectors: int) -> Iterator[tuple[int, int]]:
+        while start < stop:
+            too_many = np.searchsorted(self._owners, start) + most_vectors
+            end = stop if too_many >= len(self._owners) else min(stop, max(start + 1, int(self._owners[too_many])))
+            yield start, end
+            start = end
+
+    def find(self, anchors: Anchors) -> Known:
+        own = slice(*np.searchsorted(self._owners, [anchors.start, anchors.start + len(anchors.rows)]))
+        return self.known(anchors, self._owners[own] - anchors.start, self._rows[own])
+
+    def weakest(self, anchors: Anchors, known: Known) -> Array:
+        scores = np.full(len(anchors.rows), 1, np.float32)
+        np.minimum.at(scores, known.hits.query, known.hits.score)
+        return scores
+
+
+class ClassPositives(Positives):
+    """Every corpus row of the anchor's class is a positive. They are searched, since a list is quadratic."""
+
+    corpus_classes: Array
+
+    def __init__(self, anchors: Records, corpus: Records, copy_threshold: float) -> None:
+        super().__init__(anchors, corpus, copy_threshold)
+        labels = _stacked(*(each.side.table.read([str(each.label)]).to_series() for each in (anchors, corpus)))
+        labels = labels.fill_nan(None) if labels.dtype.is_float() else labels
+        if labels.dtype.is_nested():
+            raise SchemaError(f"column {anchors.label!r} should hold one class per row; found {labels.dtype}")
+        classes = (labels.to_physical().rank("dense").cast(pl.Int64) - 1).fill_null(-1).to_numpy()
+        self.groups, self.corpus_classes = np.split(classes, [len(anchors.ids)])
+
+    def _members(self) -> tuple[Array, Array]:
+        return self.corpus_classes, np.arange(len(self.corpus_classes))
+
+    def _blocks(self) -> Iterator[tuple[int, Corpus]]:
+        for block in self.corpus.side.blocks:
+            rows, classes = block.load().rows, self.corpus_classes[block.start : block.stop]
+            hashes = self.corpus.text_hashes
+            kinds = classes if hashes is None else text_keys(classes, hashes[block.start : block.stop]).view(np.int64)
+            is_first = first_copies(rows.matrix, kinds) == np.arange(len(rows))
+            yield block.start, Corpus(rows, groups=np.where(is_first, classes, -1))
+
+    def _nearest(self, queries: Rows, classes: Array, threshold: float | None = None) -> Hits:
+        nearest = Best(len(queries), 1)
+        for start, corpus in self._blocks():
+            hits = search(corpus, queries, k=1, threshold=threshold, groups=classes, floors=nearest.cutoffs())
+            nearest.add(hits._asdict(), start)
+        return nearest.hits()
+
+    def find(self, anchors: Anchors) -> Known:
+        """Give each anchor the nearest row of its class that is not a copy of it."""
+        nearest, hashes = Best(len(anchors.rows), 1), self.corpus.text_hashes
+        for start, corpus in self._blocks():
+            pending, floors, k, found = np.arange(len(anchors.rows)), nearest.cutoffs(), 3, []
+            while len(pending):
+                own_floors = None if floors is None else floors[pending]
+                hits = search(
+                    corpus, anchors.rows.take(pending), k=k, groups=anchors.groups[pending], floors=own_floors
+                )
+                has_more = np.bincount(hits.query, minlength=len(pending)) == k
+                other = hits.score < self.copy_threshold
+                if hashes is not None:
+                    other &= ~anchors.have_texts(pending[hits.query], hashes[start + hits.row])
+                hits = hits.take(other)
+                found.append(hits._replace(query=pending[hits.query]))
+                has_more[hits.query] = False
+                pending, k = pending[has_more], 4 * k
+            nearest.add(best(concatenate(found), len(anchors.rows), 1)._asdict(), start)
+        return self.known(anchors, *nearest.hits()[:2])
+
+    def weakest(self, anchors: Anchors, known: Known) -> Array:
+        opposite = Rows(0 - anchors.rows.matrix, anchors.rows.defined, "cosine")
+        furthest, scores = self._nearest(opposite, anchors.groups), np.full(len(opposite), 1, np.float32)
+        scores[furthest.query] = -furthest.score
+        return scores
+
+    def overlooked(self, anchors: Anchors, negatives: Hits, most_vectors: int) -> Hits:
+        row_count = len(self.corpus_classes)
+        distinct, places = np.unique(anchors.groups[negatives.query] * row_count + negatives.row, return_inverse=True)
+        originals = np.full(len(distinct), -1)
+        for start in range(0, len(distinct), most_vectors):
+            classes, rows = np.divmod(distinct[start : start + most_vectors], row_count)
+            copied = self._nearest(self.corpus.side.take(rows), classes, float(self.copy_threshold))
+            originals[start + copied.query] = copied.row
+        return negatives._replace(row=originals[places]).take(originals[places] >= 0)

@@ -163,13 +163,13 @@ class _BlockHunt:
         hunt, known, useful = self.hunt, self.hunt.known.hits, self._useful
         firsts, stops = np.searchsorted(known.query, [anchors, anchors + 1])
 
-        def allowed(place: int) -> Array:
+        def allowed(place: int, rows: Array) -> Array:
             if self.classes is not None:
-                mask: Array = useful & (self.classes != hunt.anchors.groups[anchors[place]])
-                return mask
-            mask, positives = useful.copy(), known.row[firsts[place] : stops[place]] - self.start
-            mask[positives[(positives >= 0) & (positives < len(mask))]] = False
-            return mask
+                other: Array = self.classes[rows] != hunt.anchors.groups[anchors[place]]
+            else:
+                other = np.isin(rows + self.start, known.row[firsts[place] : stops[place]], invert=True)
+            other &= useful[rows]
+            return other
 
         queries, band = hunt.anchors.rows.matrix[anchors], (self.floors[anchors], hunt.ceilings[anchors])
         return search_band(queries, self.block.rows.matrix, k, *band, allowed, hunt.memory // BAND_SHARE)

@@ -1,7 +1,7 @@
 """The `.sim` namespace."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
 
@@ -11,6 +11,9 @@ from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.losses import CosineEmbeddingLoss
 from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
+
+if TYPE_CHECKING:
+    from simsearch.index.index import Index
 
 Operand: TypeAlias = str | pl.Expr | pl.Series | Sequence[float] | Array
 Label: TypeAlias = str | pl.Expr | pl.Series | int | bool
@@ -77,6 +80,22 @@ class SimNamespace:
         [1.0, 0.0, None]
         """
         return self.score(CosineEmbeddingLoss(margin), other, label)
+
+    def nearest(
+        self, index: "Index", k: int | None = None, *, threshold: float | None = None, where: pl.Expr | None = None
+    ) -> pl.Expr:
+        """Each row's best hits in an index, as List(Struct(id, score)); null for an undefined row.
+
+        The options are those of `Index.search`. The expression sees the index as it is now, not later updates.
+
+        >>> import simsearch as ss
+        >>> index = ss.Index.build([[1.0, 0.0], [0.0, 1.0]])
+        >>> pl.DataFrame({"a": [[0.0, 2.0], None]}).select(pl.col("a").sim.nearest(index, k=1)).to_series().to_list()
+        [[{'id': 1, 'score': 1.0}], None]
+        """
+        from simsearch.expr.nearest import nearest  # loads FAISS, which scoring does without
+
+        return nearest(self._vectors, index, k, threshold, where)
 
     def parse(self, *, dtype: type[pl.Float32 | pl.Float64] | None = None, width: int | None = None) -> pl.Expr:
         """Read vectors exported as text (JSON, Python, NumPy, pgvector, Postgres) or as Spark ML's struct.

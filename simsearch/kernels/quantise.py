@@ -13,7 +13,18 @@ import math
 import numpy as np
 
 from simsearch.kernels.jit import Array, kernel
-from simsearch.kernels.lanes import LANES, add_product, full, larger, largest, load, magnitude, nearest_whole, store, total
+from simsearch.kernels.lanes import (
+    LANES,
+    add_product,
+    full,
+    larger,
+    largest,
+    load,
+    magnitude,
+    nearest_whole,
+    store,
+    total,
+)
 
 SCALE, BIAS, ERROR, NORM, CODE_SUM = range(5)
 TERMS = 5

@@ -138,9 +138,13 @@ class _Tile:
                 queries = range(first_query, min(first_query + isa.pass_queries, query_count))
                 products = self.products(queries, range(first_vector, first_vector + isa.pass_vectors))
                 uppers = {key: self.upper_bound(product, *key) for key, product in products.items()}
-                cutoffs = {query: emit.splat(builder, builder.load(self.cutoffs[query]), isa.lanes) for query in queries}
+                cutoffs = {
+                    query: emit.splat(builder, builder.load(self.cutoffs[query]), isa.lanes) for query in queries
+                }
                 for (query, vector), upper in uppers.items():
-                    emit.store(builder, upper, builder.gep(self.uppers, [INT64(query * TILE_ROWS + vector * isa.lanes)]))
+                    emit.store(
+                        builder, upper, builder.gep(self.uppers, [INT64(query * TILE_ROWS + vector * isa.lanes)])
+                    )
                     passes = builder.bitcast(builder.fcmp_ordered(">=", upper, cutoffs[query]), ir.IntType(isa.lanes))
                     shifted = builder.shl(builder.zext(passes, INT64), INT64(vector * isa.lanes))
                     masks[query] = builder.or_(masks[query], shifted)

@@ -8,6 +8,7 @@ import numpy as np
 
 from simsearch.errors import LimitError
 from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.tile import instruction_set
 from simsearch.search.codes import Codes
 from simsearch.search.rows import Rows
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from simsearch.search.lists import Lists
 
 MOST_CORPUS_ROWS = 2**31 - 1
+TINY_PAIRS = 256  # so few are scored without a screen
 
 
 class Corpus:
@@ -24,14 +26,16 @@ class Corpus:
     chooses which to visit.
     """
 
-    def __init__(self, rows: Rows, groups: Array | None = None, lists: "Lists | None" = None) -> None:
+    def __init__(
+        self, rows: Rows, groups: Array | None = None, lists: "Lists | None" = None, group_count: int = 1
+    ) -> None:
         if len(rows) > MOST_CORPUS_ROWS:
             raise LimitError(f"one block of a search takes at most {MOST_CORPUS_ROWS:,} rows; found {len(rows):,}")
         self.rows, self.lists = rows, lists
         order = np.flatnonzero(rows.defined if groups is None else rows.defined & (groups >= 0))
         sizes = np.array([len(order)])
         if groups is not None:
-            sizes = np.bincount(groups[order], minlength=1 if lists is None else len(lists.centroids))
+            sizes = np.bincount(groups[order], minlength=group_count if lists is None else len(lists.centroids))
             if len(sizes) > 1:
                 order = np.sort((groups[order].astype(np.int64) << 32) | order) & 0xFFFFFFFF
         self.order = frozen(order.astype(np.int32))  # each slot's row
@@ -77,6 +81,11 @@ class Corpus:
             with self._lock:
                 self._codes = self._codes or Codes(self.rows.matrix, self.order)
         return self._codes
+
+    def prepare(self) -> None:
+        """Make now, on all threads, the codes that a search would otherwise make first."""
+        if instruction_set() is not None and len(self.order) > TINY_PAIRS:
+            _ = self.codes
 
     @property
     def nbytes(self) -> int:

@@ -1,8 +1,10 @@
 """FAISS's own search as a screen: the routine behind `IndexFlatIP.search`, asked for a few more rows than needed."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+import faiss
 import numpy as np
 
 from simsearch.kernels.jit import Array
@@ -17,16 +19,21 @@ _DEEPEN = 16
 _NO_OVERFLOW = 1e37
 
 
-def nearest(queries: Array, matrix: Array, depth: int) -> tuple[Array, Array]:
-    """Return FAISS's float32 scores and rows. It gets one thread: we are on several, and more would hang a fork."""
-    import faiss
-
+@contextmanager
+def one_faiss_thread() -> Iterator[None]:
+    """Limit FAISS on this thread alone. Our pool supplies the threads, and OpenMP's would hang after a fork."""
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     try:
-        scores, rows = faiss.knn(queries, matrix, depth, faiss.METRIC_INNER_PRODUCT)
+        yield
     finally:
         faiss.omp_set_num_threads(threads)
+
+
+def nearest(queries: Array, matrix: Array, depth: int) -> tuple[Array, Array]:
+    """Return FAISS's float32 scores, and their rows."""
+    with one_faiss_thread():
+        scores, rows = faiss.knn(queries, matrix, depth, faiss.METRIC_INNER_PRODUCT)
     return scores, rows
 
 

@@ -50,13 +50,14 @@ class Evidence(NamedTuple):
 
 
 class Lists:
-    def __init__(self, centroids: Array, evidence: Evidence, recall: float) -> None:
+    def __init__(self, centroids: Array, evidence: Evidence, recall: float, trained_rows: int) -> None:
         self.centroids, self.evidence, self.recall = centroids, evidence, recall
+        self.trained_rows = trained_rows  # how many rows there were when the evidence was gathered
         self.router = Router(centroids)
         self.probes = lru_cache(maxsize=64)(self._probes)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Lists, (self.centroids, self.evidence, self.recall)
+        return Lists, (self.centroids, self.evidence, self.recall, self.trained_rows)
 
     @property
     def nbytes(self) -> int:

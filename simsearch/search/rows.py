@@ -12,7 +12,8 @@ from simsearch.errors import DataError, LimitError, SchemaError, require_choice
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
-from simsearch.vectors.base import Vectors, block_spans
+from simsearch.vectors.base import Vectors, VectorType, block_spans
+from simsearch.vectors.labels import at_row
 
 Metric = Literal["cosine", "dot"]
 MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
@@ -44,19 +45,23 @@ def _allocate(rows: int, width: int) -> Array:
     return np.empty((rows, width), np.float32)
 
 
+def require_width(vector_type: VectorType, width: int | None) -> None:
+    if width and vector_type.width not in (None, width):
+        raise SchemaError(f"{vector_type.name} should hold vectors of width {width}; found {vector_type.width}")
+
+
 def read_rows(
     vectors: Vectors,
     metric: Any = "cosine",
     *,
     width: int | None = None,
-    first_row: int = 0,
+    first_row: int | None = 0,
     allocate: Callable[[int, int], Array] = _allocate,
 ) -> Rows:
     """Convert a column, a block at a time. Every vector must have one width: `width`, or else that of the first."""
     require_choice("metric", metric, ("cosine", "dot"))
     name = vectors.type.name
-    if width and vectors.type.width not in (None, width):
-        raise SchemaError(f"{name} should hold vectors of width {width}; found {vectors.type.width}")
+    require_width(vectors.type, width)
     width = width or vectors.first_width() or 0
     if width > MOST_WIDTH:
         raise LimitError(f"{name} has vectors of width {width:,}; a search takes at most {MOST_WIDTH:,}")
@@ -69,8 +74,8 @@ def read_rows(
             defined[start:stop] = block.valid
         too_large = store_rows(matrix[start:stop], defined[start:stop], loadable(block.matrix), metric == "cosine")
         if too_large >= 0:
-            row = first_row + start + too_large
-            raise DataError(f"{name} has a number too large for float32, which a search works in, at row {row}")
+            row = at_row(first_row, start + too_large)
+            raise DataError(f"{name} has a number{row} that is too large for float32, which a search works in")
 
     if width and vectors.rows:
         parallel.run(convert, [(0, 1)] if vectors.rows == 1 else block_spans([vectors], vectors.rows))

@@ -14,7 +14,7 @@ from simsearch.kernels.storing import FLOAT32_MAX
 from simsearch.kernels.tile import instruction_set
 from simsearch.options import finite_number, whole_number
 from simsearch.progress import progress
-from simsearch.search.corpus import Corpus
+from simsearch.search.corpus import TINY_PAIRS, Corpus
 from simsearch.search.faiss_screen import faiss_screen
 from simsearch.search.hits import Hits, best, concatenate, require_few_hits
 from simsearch.search.int8_screen import int8_screen
@@ -27,7 +27,6 @@ Engine = Literal["auto", "int8", "faiss"]
 # Rough costs, in int8 products of one query with one row. They choose between ways that give the same answer.
 _READ_COST, _EXACT_COST, _CODING_COST = 15, 50, 300
 _WORTH_THREADS = 100_000_000  # cost times width
-_TINY_PAIRS = 256
 _NO_MASK, _NO_ROWS = frozen(np.empty(0, bool)), frozen(np.empty(0, np.int64))
 
 
@@ -109,7 +108,8 @@ def search(
     probes = None
     if allowed is None:
         # Removed rows push the k-th live one deeper. With `before`, any row above the threshold may be the best.
-        depth = None if k is None or before is not None else k if live is None else -(-k * len(live) // max(1, np.count_nonzero(live)))
+        left = len(corpus.rows) if live is None else max(1, int(np.count_nonzero(live)))
+        depth = None if k is None or before is not None else round(k * lists.trained_rows / left)
         probes = lists.probes(depth, threshold)
     if probes is None and len(queries) >= 2 * SAMPLE_QUERIES:
         probes = _probes_measured_on(corpus, request)
@@ -135,7 +135,9 @@ def _refill(corpus: Corpus, request: _Request, hits: Hits) -> Hits:
     if not len(again):
         return hits
     exact = _run(corpus, request.take(again), None)
-    hits = best(concatenate([hits.take(~short[hits.query]), exact._replace(query=again[exact.query])]), query_count, None)
+    hits = best(
+        concatenate([hits.take(~short[hits.query]), exact._replace(query=again[exact.query])]), query_count, None
+    )
     require_few_hits(len(hits.row), request.max_hits)
     return hits
 
@@ -161,13 +163,13 @@ def _choose_screen(corpus: Corpus, request: _Request, pairs: int) -> tuple[Corpu
             pairs, slots = int(pairs * share), len(corpus.order)
     if not slots:
         return corpus, no_screen
-    if request.engine == "auto" and pairs <= _TINY_PAIRS:
+    if request.engine == "auto" and pairs <= TINY_PAIRS:
         return corpus, no_screen
     if uses_faiss:
         return corpus, faiss_screen
     if request.engine == "auto" and not corpus.has_codes and pairs * _EXACT_COST < slots * _CODING_COST:
         return corpus, no_screen
-    corpus.codes  # noqa: B018  (made here by all threads, not later by one)
+    corpus.prepare()
     return corpus, int8_screen
 
 

@@ -52,14 +52,13 @@ def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
         router = _cluster(rows.matrix, training, count, random, advance)
         groups = np.full(len(rows), -1, np.int32)
         groups[distinct] = _assign(router, rows.matrix, distinct, advance)
-        corpus = Corpus(rows, groups[firsts], Lists(router.centroids, Evidence(*[np.empty(0)] * 3), recall))
+        corpus = Corpus(rows, groups[firsts], group_count=count)
         if sample is None:
             evidence = _measure(corpus, router, rows.take(held_out), is_distinct, held_out)
         else:
             evidence = _measure(corpus, router, sample, is_distinct, None)
-    lists = Lists(router.centroids, evidence, recall)
-    corpus.lists = lists
-    return corpus if lists.probes(1, None) else Corpus(rows)
+    corpus.lists = Lists(router.centroids, evidence, recall, len(rows))
+    return corpus if corpus.lists.probes(1, None) else Corpus(rows)
 
 
 def _assign(router: Router, matrix: Array, rows: Array, advance: Callable[[float], None]) -> Array:

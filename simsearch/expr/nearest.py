@@ -1,0 +1,60 @@
+"""An index search as an expression."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from simsearch.errors import OptionError
+from simsearch.expr.plan import BatchFunction, arrow_type, elementwise
+from simsearch.index.index import Index
+from simsearch.index.querying import default_k
+from simsearch.search.rows import read_rows, require_width
+from simsearch.search.run import check_options
+from simsearch.vectors.arrays import constant_vector
+from simsearch.vectors.arrow import ArrowVectors, vector_type
+
+
+class _Nearest:
+    """Holds the index as it was when the expression was made, so that every batch sees the same rows."""
+
+    def __init__(self, index: Index, k: int | None, threshold: float | None, where: pl.Expr | None) -> None:
+        self.snapshot, self.k, self.threshold, self.where = index.snapshot, k, threshold, where
+        self.allowed = self.snapshot.passing(where)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Nearest, (Index(self.snapshot), self.k, self.threshold, self.where)
+
+    def plan(self, inputs: list[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
+        name, dtype = inputs[0]
+        require_width(vector_type(f"column {name!r}", arrow_type(name, dtype)), self.snapshot.width)
+        return self.search, pl.List(pl.Struct({"id": self.snapshot.ids.dtype, "score": pl.Float32}))
+
+    def search(self, columns: Sequence[pl.Series]) -> pl.Series:
+        snapshot, (column,) = self.snapshot, columns
+        vectors = ArrowVectors(f"column {column.name!r}", column)
+        queries = read_rows(vectors, snapshot.settings.metric, width=snapshot.width, first_row=None)
+        hits = snapshot.search(queries, k=self.k, threshold=self.threshold, allowed=self.allowed)
+
+        # Arrow cuts the lists and Polars fills them, since not every id type survives a trip through Arrow.
+        offsets = np.searchsorted(hits.query, np.arange(len(queries) + 1))
+        structs = pa.StructArray.from_arrays([hits.row, hits.score], ["id", "score"])
+        lists = pl.Series(column.name, pa.LargeListArray.from_arrays(offsets, structs, mask=pa.array(~queries.defined)))
+        if snapshot.ids_are_positions:
+            return lists
+        return lists.list.eval(pl.element().struct.with_fields(id=pl.lit(snapshot.ids).gather(pl.field("id"))))
+
+
+def nearest(vectors: Any, index: Index, k: int | None, threshold: float | None, where: pl.Expr | None) -> pl.Expr:
+    if not isinstance(index, Index):
+        raise OptionError(f"expected a simsearch.Index; found {type(index).__name__}")
+    check_options(k, threshold)
+    if isinstance(vectors, str):
+        vectors = pl.col(vectors)
+    elif isinstance(vectors, pl.Series) and not vectors.dtype.is_numeric():
+        vectors = pl.lit(vectors)
+    elif not isinstance(vectors, pl.Expr):
+        vectors = pl.lit(pl.Series("literal", constant_vector(vectors).array)).first()
+    return elementwise([vectors], _Nearest(index, default_k(k, threshold), threshold, where).plan)

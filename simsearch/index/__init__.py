@@ -1,0 +1,1 @@
+"""The index: segments, ids, filters and files."""

@@ -1,0 +1,81 @@
+"""A run of an index's rows. Its vectors and columns never change; removing a row only marks it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from simsearch.index import flat
+from simsearch.index.table import as_stored
+from simsearch.kernels.jit import Array
+from simsearch.search.corpus import Corpus
+from simsearch.search.rows import Rows
+
+_COPY_ROWS = 4096
+
+
+class Segment:
+    def __init__(self, corpus: Corpus, table: pl.DataFrame) -> None:
+        self.corpus = corpus
+        self.table = table  # the ids, then the kept columns
+        # The version of the index that removed each row, or 0. Every snapshot can then share this one array.
+        self.removed_in = np.zeros(len(table), np.int64)
+        self._grouping: tuple[tuple[str, ...], pl.DataFrame, Corpus] | None = None
+
+    def __len__(self) -> int:
+        return len(self.removed_in)
+
+    def is_live(self, version: int, rows: Array | slice = slice(None)) -> Array:
+        removed_in = self.removed_in[rows]
+        live: Array = (removed_in == 0) | (removed_in > version)
+        return live
+
+    @cached_property
+    def _by_hash(self) -> tuple[Array, Array]:
+        hashes = self.table.to_series().hash().to_numpy()
+        order = np.argsort(hashes)
+        return hashes[order], order
+
+    def find(self, ids: pl.Series, hashes: Array) -> tuple[Array, Array]:
+        """Return the places among `ids` of those that are stored here, and their rows."""
+        stored, order = self._by_hash
+        firsts = np.searchsorted(stored, hashes)
+        counts = np.searchsorted(stored, hashes, "right") - firsts
+        places = np.repeat(np.arange(len(ids)), counts)
+        if not len(places):
+            return places, places
+        rows = order[firsts[places] + np.arange(len(places)) - (np.cumsum(counts) - counts)[places]]
+        same = ids.gather(places).eq_missing(self.table.to_series().gather(rows)).to_numpy()
+        return places[same], rows[same]
+
+    def grouped_like(self, keys: pl.DataFrame) -> tuple[Corpus, Array]:
+        """Return the rows grouped by these columns, and the group of each row of `keys`. A null key has none."""
+        names, grouping = tuple(keys.columns), self._grouping
+        if grouping is None or grouping[0] != names:
+            distinct = self.table.select(_key(names)).unique(maintain_order=True).with_row_index("group")
+            corpus = Corpus(self.corpus.rows, _group_numbers(self.table, names, distinct))
+            grouping = self._grouping = names, distinct, corpus
+        keys = pl.DataFrame([as_stored(column, self.table.schema[column.name]) for column in keys])
+        return grouping[2], _group_numbers(keys, names, grouping[1])
+
+
+def _key(names: Sequence[str]) -> list[pl.Expr]:
+    return [pl.col(name).alias(str(place)) for place, name in enumerate(names)]
+
+
+def _group_numbers(table: pl.DataFrame, names: Sequence[str], distinct: pl.DataFrame) -> Array:
+    joined = table.select(_key(names)).join(distinct, on=distinct.columns[1:], how="left", maintain_order="left")
+    return joined["group"].cast(pl.Int64).fill_null(-1).to_numpy()
+
+
+def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
+    """Copy the chosen rows of each part, in order, into a new FAISS index."""
+    matrix, start = flat.allocate(sum(len(chosen) for _rows, chosen in parts), width), 0
+    for rows, chosen in parts:
+        # Rows that came before any vector had told the width are undefined, and stay zero.
+        for first in range(0, len(chosen) if rows.width else 0, _COPY_ROWS):
+            block = chosen[first : first + _COPY_ROWS]
+            matrix[start + first : start + first + len(block)] = rows.matrix[block]
+        start += len(chosen)
+    return Rows(matrix, np.concatenate([rows.defined[chosen] for rows, chosen in parts]), parts[0][0].metric)

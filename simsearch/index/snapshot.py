@@ -1,0 +1,157 @@
+"""An index's state at one moment. A position numbers the rows of all its segments, removed ones included."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from simsearch.errors import OptionError, SchemaError
+from simsearch.index.segment import Segment, gather_rows
+from simsearch.index.table import as_stored
+from simsearch.kernels.jit import Array
+from simsearch.search.hits import Hits, merge, require_few_hits
+from simsearch.search.rows import Metric, Rows
+from simsearch.search.run import search
+
+ROW_NUMBER = "__row_number__"  # the id column of an index that was given none
+
+
+class Settings(NamedTuple):
+    metric: Metric
+    on: str | None
+    recall: float  # the target
+    sample: Rows | None  # queries to measure recall on
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    settings: Settings
+    segments: tuple[Segment, ...]  # at least one, oldest first
+    removed: tuple[int, ...]  # how many rows of each segment
+    next_row_number: int
+    version: int = 0
+
+    def __len__(self) -> int:
+        return int(self.starts[-1]) - sum(self.removed)
+
+    @cached_property
+    def width(self) -> int:
+        return max(segment.corpus.rows.width for segment in self.segments)
+
+    @cached_property
+    def schema(self) -> pl.Schema:
+        return self.segments[0].table.schema
+
+    @cached_property
+    def starts(self) -> Array:
+        return np.cumsum([0, *map(len, self.segments)])
+
+    @cached_property
+    def live(self) -> list[Array | None]:
+        """Each segment's mask of rows that are not removed; None where all are there."""
+        pairs = zip(self.segments, self.removed, strict=True)
+        return [segment.is_live(self.version) if removed else None for segment, removed in pairs]
+
+    @cached_property
+    def live_positions(self) -> Array:
+        return np.flatnonzero(np.concatenate([segment.is_live(self.version) for segment in self.segments]))
+
+    @cached_property
+    def table(self) -> pl.DataFrame:
+        """The id and columns at each position."""
+        return pl.concat([segment.table for segment in self.segments], rechunk=False)
+
+    @cached_property
+    def ids(self) -> pl.Series:
+        return self.table.to_series().alias("id")
+
+    @cached_property
+    def ids_are_positions(self) -> bool:
+        return ROW_NUMBER in self.schema and self.next_row_number == self.starts[-1]
+
+    @cached_property
+    def live_table(self) -> pl.DataFrame:
+        return self.table[self.live_positions] if any(self.removed) else self.table
+
+    def rows_at(self, positions: Array) -> Rows:
+        """Copy the vectors at these positions, which must be ascending."""
+        pieces = np.split(positions, np.searchsorted(positions, self.starts[1:-1]))
+        parts = zip(self.segments, pieces, self.starts, strict=False)
+        return gather_rows([(segment.corpus.rows, piece - start) for segment, piece, start in parts], self.width)
+
+    def live_rows(self) -> Rows:
+        whole = len(self.segments) == 1 and not self.removed[0]
+        return self.segments[0].corpus.rows if whole else self.rows_at(self.live_positions)
+
+    def positions_of(self, ids: pl.Series) -> Array:
+        """Return the position of each id; -1 if it is not in the index."""
+        name, dtype = next(iter(self.schema.items()))
+        ids = as_stored(ids.alias("id" if name == ROW_NUMBER else name), dtype)
+        hashes, positions = ids.hash().to_numpy(), np.full(len(ids), -1)
+        for segment, start in zip(self.segments, self.starts, strict=False):
+            places, rows = segment.find(ids, hashes)
+            live = segment.is_live(self.version, rows)
+            positions[places[live]] = rows[live] + start
+        return positions
+
+    def passing(self, where: pl.Expr | None) -> Array | None:
+        """Return which positions pass a filter. It sees the whole table, so it may aggregate; null does not pass."""
+        if where is None:
+            return None
+        if not isinstance(where, pl.Expr):
+            raise OptionError(f"where must be a Polars expression; found {where!r}")
+        result = self.select(self.live_table, where)
+        if result.dtypes not in ([pl.Boolean], [pl.Null]) or len(result) not in (1, len(self)):
+            raise SchemaError(f"where should give one Boolean per row; found {len(result):,} rows of {result.dtypes}")
+        passes = result.to_series().cast(pl.Boolean).fill_null(False).to_numpy()
+        if len(passes) == self.starts[-1]:
+            return passes
+        allowed = np.zeros(self.starts[-1], bool)
+        allowed[self.live_positions] = passes
+        return allowed
+
+    @staticmethod
+    def select(table: pl.DataFrame, expressions: Any) -> pl.DataFrame:
+        """Run a user's expressions over the columns that they know of."""
+        visible = table.drop(ROW_NUMBER) if table.columns[0] == ROW_NUMBER else table
+        try:
+            return visible.select(expressions)
+        except pl.exceptions.ColumnNotFoundError as error:
+            kept = ", ".join(map(repr, visible.columns)) or "none"
+            raise SchemaError(f"{str(error).split(';')[0]}; the index's columns are {kept}") from None
+
+    def search(
+        self,
+        queries: Rows,
+        *,
+        k: int | None,
+        allowed: Array | None = None,
+        keys: pl.DataFrame | None = None,
+        skip: Array | None = None,
+        max_hits: int | None = None,
+        **options: Any,
+    ) -> Hits:
+        """Search segment after segment. `allowed`, `skip` and the hits' rows are by position."""
+        hits = Hits.empty()
+        for segment, live, start in zip(self.segments, self.live, self.starts, strict=False):
+            corpus, groups = (segment.corpus, None) if keys is None else segment.grouped_like(keys)
+            found = search(
+                corpus,
+                queries,
+                k=k,
+                groups=groups,
+                allowed=None if allowed is None else allowed[start : start + len(segment)],
+                live=live,
+                floors=hits.kth_scores(len(queries), k) if start else None,
+                skip=None if skip is None else skip - start,
+                max_hits=max_hits,
+                **options,
+            )
+            if not start:
+                hits = found
+            elif len(found.row):
+                hits = merge([hits, found._replace(row=found.row + start)], len(queries), k)
+                require_few_hits(len(hits.row), max_hits)
+        return hits

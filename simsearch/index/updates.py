@@ -1,0 +1,91 @@
+"""Removing and appending rows, in amortised time that follows the change."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from simsearch.index.segment import Segment, gather_rows
+from simsearch.index.snapshot import Settings, Snapshot
+from simsearch.kernels.jit import Array
+from simsearch.search.corpus import Corpus
+from simsearch.search.rows import Rows
+
+# A segment is rewritten once it is down to this share of the rows it was built with.
+LEAST_LIVE_SHARE = 0.8
+# Each segment is more than this many times the next, so there are few, and a row is copied only a few times.
+GROWTH = 3
+
+
+class _Part(NamedTuple):
+    rows: Rows
+    table: pl.DataFrame
+    live_count: int
+    segment: Segment | None  # None for rows that are new
+
+
+def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
+    corpus = Corpus(rows) if settings.recall == 1 else Corpus.for_recall(rows, settings.recall, settings.sample)
+    return Segment(corpus, table.rechunk())
+
+
+def apply(
+    before: Snapshot, removals: Array, added: tuple[Rows, pl.DataFrame] | None, publish: Callable[[Snapshot], None]
+) -> None:
+    """Publish `before` without the rows at the distinct positions `removals`, and with `added` at the end.
+
+    The marks carry the next version, so no snapshot sees them until then. If anything fails, they are taken back.
+    """
+    version = before.version + 1
+    owners = np.searchsorted(before.starts, removals, "right") - 1
+    marks = [removals[owners == number] - before.starts[number] for number in range(len(before.segments))]
+    after = None
+    try:
+        parts = []
+        for segment, removed, rows in zip(before.segments, before.removed, marks, strict=True):
+            segment.removed_in[rows] = version
+            parts.append(_Part(segment.corpus.rows, segment.table, len(segment) - removed - len(rows), segment))
+        if added is not None:
+            parts.append(_Part(*added, len(added[0]), None))
+        width = max(part.rows.width for part in parts)
+        settled = [_settle(before.settings, run, version, width) for run in _runs(parts)]
+        segments, removed_counts = zip(*settled, strict=True)
+        next_row_number = before.next_row_number + (0 if added is None else len(added[0]))
+        after = Snapshot(before.settings, segments, removed_counts, next_row_number, version)
+    finally:
+        if after is None:
+            for segment, rows in zip(before.segments, marks, strict=True):
+                segment.removed_in[rows] = 0
+        else:
+            publish(after)
+
+
+def _runs(parts: list[_Part]) -> list[list[_Part]]:
+    """Group the parts that should merge. Only neighbours do, so that row order holds."""
+    runs: list[list[_Part]] = []
+    for part in [part for part in parts if part.live_count] or parts[-1:]:
+        run = [part]
+        while runs and sum(p.live_count for p in runs[-1]) <= GROWTH * sum(p.live_count for p in run):
+            run = runs.pop() + run
+        runs.append(run)
+    return runs
+
+
+def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> tuple[Segment, int]:
+    """Return the run as one segment, and how many of its rows are removed."""
+    first = run[0]
+    if len(run) == 1 and first.rows.width == width:
+        if first.segment is None:
+            return new_segment(settings, first.rows, first.table), 0
+        lists = first.segment.corpus.lists
+        if first.live_count >= LEAST_LIVE_SHARE * (len(first.segment) if lists is None else lists.trained_rows):
+            return first.segment, len(first.segment) - first.live_count
+
+    parts, tables = [], []
+    for rows, table, live_count, segment in run:
+        whole = segment is None or live_count == len(rows)
+        chosen = np.arange(len(rows)) if segment is None or whole else np.flatnonzero(segment.is_live(version))
+        parts.append((rows, chosen))
+        tables.append(table if whole else table[chosen])
+    return new_segment(settings, gather_rows(parts, width), pl.concat(tables)), 0

@@ -1,0 +1,175 @@
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import faiss
+import numpy as np
+import polars as pl
+import pytest
+
+import simsearch as ss
+from tests.search.reference import clustered
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+
+def index_of(rows):
+    return ss.Index.build(pl.DataFrame({"sku": range(rows), "emb": clustered(rows), "name": "é"}), id="sku")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    index_of(50).save(tmp_path / "índex")
+    return tmp_path / "índex"
+
+
+def test_the_files_open_in_faiss_and_polars(saved):
+    index = ss.Index.load(saved)
+    index.remove([0, 1])
+    index.save(saved)
+    vectors, rows = faiss.read_index(str(next(saved.glob("*.faiss")))), pl.read_ipc(next(saved.glob("*.arrow")))
+    assert rows.equals(index.to_frame(vectors=False))
+    assert np.array_equal(vectors.reconstruct_n(), index.to_frame()["emb"].to_numpy())
+
+
+def test_a_mapped_index_can_be_changed_and_saved_over_itself(saved):
+    index, other = ss.Index.load(saved, mmap=True), ss.Index.load(saved, mmap=True)
+    index.save(saved)
+    index.remove(3)
+    index.upsert(index_of(60).to_frame()[55:])
+    index.save(saved)
+    queries = clustered(30, seed=1)
+    assert ss.Index.load(saved).search(queries).equals(index.search(queries))
+    assert other.search(queries).equals(index_of(50).search(queries))
+    assert len(list(saved.glob("*.faiss"))) == 1
+
+
+@pytest.mark.parametrize("pattern", ["*.faiss", "*.arrow", "*.safetensors", "*.json"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:30] + bytes(64) + data[94:], lambda data: b""]
+)
+def test_damage_is_reported_and_can_be_saved_over(saved, pattern, damage):
+    path = next(saved.glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    for mmap in (False, True):
+        with pytest.raises(ss.StorageError, match="damaged"):
+            ss.Index.load(saved, mmap=mmap)
+    index_of(5).save(saved)
+    assert len(ss.Index.load(saved)) == 5
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"), [({"format_version": 2}, "version 2, which is newer"), ({"metric": "dot"}, "damaged")]
+)
+def test_a_newer_or_edited_manifest_is_refused(saved, edit, message):
+    path = next(saved.glob("*.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    with pytest.raises(ss.StorageError, match=message):
+        ss.Index.load(saved)
+
+
+def test_a_save_replaces_nothing_but_an_index(tmp_path, saved):
+    (tmp_path / "notes.txt").write_text("mine")
+    for path in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(ss.StorageError, match="not an index"):
+            index_of(3).save(path)
+        with pytest.raises(ss.StorageError, match="not a simsearch index"):
+            ss.Index.load(path)
+    (saved / "notes.txt").write_text("mine")
+    index_of(3).save(saved)
+    assert (tmp_path / "notes.txt").read_text() == (saved / "notes.txt").read_text() == "mine"
+    with pytest.raises(FileNotFoundError):
+        ss.Index.load(tmp_path / "missing")
+
+
+# Forks a saver for each n, which dies at the n-th line that it runs of the saving code. A fork cannot run Polars.
+KILL_AT_EVERY_LINE = """
+import os, pathlib, shutil, signal, sys, types
+import numpy as np, simsearch as ss
+from simsearch.index import contents, files
+
+def save_until(count, path):
+    def trace(frame, event, _):
+        nonlocal count
+        if not frame.f_code.co_filename.endswith(("files.py", "atomic.py")):
+            return None
+        count -= 1
+        if count == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+    sys.settrace(trace)
+    files.save(new, path)
+    os._exit(0)
+
+old, new = ss.Index.build(np.eye(2)), contents.contents_of(ss.Index.build(np.eye(3)))
+ipc = new.table.write_ipc(None).getvalue()
+new = new._replace(table=types.SimpleNamespace(schema={}, write_ipc=lambda file: file.write(ipc)))
+path, first_save = pathlib.Path(sys.argv[1]), sys.argv[2] == "first"
+for count in range(1, 1000, 2):
+    old.save(path)
+    assert len(list(path.glob("*.faiss"))) == 1
+    if first_save:
+        shutil.rmtree(path)
+    if not (child := os.fork()):
+        save_until(count, path)
+    status = os.waitpid(child, 0)[1]
+    print(len(ss.Index.load(path)) if (path / files.MANIFEST).exists() else 0)
+    if status == 0:
+        break
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(("which", "before"), [("first", "0"), ("later", "2")])
+def test_a_kill_at_any_moment_leaves_the_old_index_or_the_new(tmp_path, which, before):
+    done = subprocess.run(
+        [sys.executable, "-c", KILL_AT_EVERY_LINE, tmp_path / "index", which], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    lengths = done.stdout.split()
+    assert lengths == sorted(lengths)
+    assert set(lengths) == {before, "3"}
+    assert len(lengths) > 30
+
+
+@posix_only
+def test_a_full_disk_leaves_the_old_index_and_no_litter(saved):
+    import resource
+
+    before, larger, limits = sorted(saved.iterdir()), index_of(5_000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            larger.save(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert sorted(saved.iterdir()) == before
+    assert len(ss.Index.load(saved)) == 50
+
+
+def test_saves_and_loads_at_once_always_see_a_whole_index(saved):
+    script = """import sys, numpy as np, simsearch as ss
+index = ss.Index.build(np.eye(int(sys.argv[2])))
+for _ in range(40):
+    index.save(sys.argv[1])"""
+    with ThreadPoolExecutor(2) as pool:
+        savers = [pool.submit(subprocess.run, [sys.executable, "-c", script, saved, rows], check=True) for rows in "34"]
+        while not all(saver.done() for saver in savers):
+            assert len(ss.Index.load(saved)) in (50, 3, 4)
+    assert [saver.result().returncode for saver in savers] == [0, 0]
+    assert len(ss.Index.load(saved)) in (3, 4)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_stored_index_of_format_1_opens(mmap):
+    index = ss.Index.load(Path(__file__).parents[1] / "samples" / "index-v1", mmap=mmap)
+    assert (len(index), index.on, index.id, index.metric, index.undefined_rows) == (401, "emb", "sku", "cosine", 1)
+    assert index.get(["p0", "none"]).rows() == [("p0", 0, [1.0, 0.0]), ("none", None, None)]
+    assert index.search([0, 1], k=1, columns="step").rows() == [(0, "p100", 1.0, 1, 100)]
+    assert "inverted lists" in repr(index)
+    assert index.snapshot.settings.sample.matrix.shape == (200, 2)

@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import simsearch as ss
+from simsearch import parallel
+from simsearch.search.copies import first_copies
+from simsearch.search.corpus import Corpus
+from simsearch.search.hits import merge
+from simsearch.search.run import search
+from tests.search.reference import ENGINES, KINDS, as_tuples, awkward, brute_force, each_engine, rows_of, true_scores
+
+WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 15, 16, 17, 33, 97, 384, 1023, 4096])
+
+
+def stored_scores(queries, corpus):
+    scores = true_scores(queries.matrix, corpus.matrix, corpus.metric)
+    scores[~queries.defined] = scores[:, ~corpus.defined] = np.nan
+    return scores
+
+
+@st.composite
+def problems(draw):
+    width, random = draw(WIDTHS), np.random.default_rng(draw(st.integers(0, 2**32)))
+    rows, query_count = draw(st.integers(1, 100 if width > 400 else 500)), draw(st.integers(1, 14))
+    matrix = awkward(draw(st.sampled_from(KINDS)), rows + query_count, width, random)
+    metric = draw(st.sampled_from(["cosine", "dot"]))
+    return (
+        rows_of(matrix[:rows], metric),
+        rows_of(matrix[random.integers(len(matrix), size=query_count)], metric),
+        random,
+    )
+
+
+@settings(max_examples=250, deadline=None, derandomize=True)
+@given(problems(), st.sampled_from([None, 1, 2, 10, 49, 70, 600]), st.booleans())
+def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
+    corpus, queries, random = problem
+    scores = stored_scores(queries, corpus)
+    # A threshold that is one of the scores shows that it is inclusive.
+    threshold = float(random.choice(np.append(scores[np.isfinite(scores)], 0))) if thresholded else None
+    expected = brute_force(scores, k, threshold)
+    for engine in ENGINES:
+        assert as_tuples(search(Corpus(corpus), queries, k=k, threshold=threshold, engine=engine)) == expected, engine
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    problems(),
+    st.sampled_from([None, 1, 5]),
+    st.sets(st.sampled_from(["groups", "allowed", "floors", "skip", "before"])),
+)
+def test_rules_leave_out_exactly_their_rows(problem, k, rules):
+    corpus, queries, random = problem
+    scores, numbers, options, groups = stored_scores(queries, corpus), np.arange(len(corpus)), {}, None
+    if "floors" in rules:
+        options["floors"] = np.nan_to_num(scores[:, 0], nan=-np.inf)
+        scores[scores < options["floors"][:, None]] = np.nan
+    if "groups" in rules:
+        count = random.choice([1, 3, 100])
+        groups, options["groups"] = (
+            random.integers(-1, count, len(corpus)),
+            random.integers(-1, count + 1, len(queries)),
+        )
+        scores[(options["groups"][:, None] != groups) | (groups < 0)] = np.nan
+    if "allowed" in rules:
+        options["allowed"] = random.random(len(corpus)) < random.choice([0.02, 0.5, 0.95])
+        scores[:, ~options["allowed"]] = np.nan
+    if "skip" in rules:
+        options["skip"] = np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)
+        scores[numbers == options["skip"][:, None]] = np.nan
+    if "before" in rules:
+        options["before"] = random.integers(0, len(corpus) + 1, len(queries))
+        scores[numbers >= options["before"][:, None]] = np.nan
+    for engine in ENGINES:
+        hits = search(Corpus(corpus, groups), queries, k=k, engine=engine, **options)
+        assert as_tuples(hits) == brute_force(scores, k), engine
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_scores_are_close_to_those_of_the_vectors_as_given(kind, metric):
+    matrix = awkward(kind, 60, 97, np.random.default_rng(0))
+    hits = search(Corpus(rows_of(matrix, metric)), rows_of(matrix, metric))
+    expected = true_scores(matrix, matrix, metric)
+    assert len(hits.row) == np.count_nonzero(~np.isnan(expected))
+    np.testing.assert_allclose(hits.score, expected[hits.query, hits.row], rtol=1e-6, atol=2e-7 * (metric == "cosine"))
+
+
+@each_engine
+@pytest.mark.parametrize("kind", ["normal", "ties"])
+def test_threads_batches_and_shards_change_nothing(engine, kind):
+    matrix = rows_of(awkward(kind, 20_900, 384, np.random.default_rng(1)))
+    corpus, queries = matrix.take(slice(20_000)), matrix.take(slice(20_000, None))
+    arranged = Corpus(corpus)
+    whole = search(arranged, queries, k=7, engine=engine)
+    assert as_tuples(whole)[:21] == brute_force(stored_scores(queries.take(slice(3)), corpus), 7)
+    with parallel.thread_limit(1):
+        assert as_tuples(search(arranged, queries, k=7)) == as_tuples(whole)
+    for count in (1, 40):
+        assert (
+            as_tuples(search(arranged, queries.take(slice(count)), k=7, engine=engine)) == as_tuples(whole)[: 7 * count]
+        )
+
+    first = search(Corpus(corpus.take(slice(7_000))), queries, k=7)
+    rest = search(Corpus(corpus.take(slice(7_000, None))), queries, k=7, floors=first.kth_scores(len(queries), 7))
+    assert as_tuples(merge([rest._replace(row=rest.row + 7_000), first], len(queries), 7)) == as_tuples(whole)
+
+
+@each_engine
+def test_more_tied_candidates_than_a_buffer_holds(engine):
+    corpus, queries = rows_of(np.ones((30_000, 8))), rows_of(np.ones((20, 8)))
+    hits = search(Corpus(corpus), queries, k=3, engine=engine)
+    assert as_tuples(hits) == [(query, row, 1.0) for query in range(20) for row in range(3)]
+    assert len(search(Corpus(corpus), queries, threshold=1.0, engine=engine).row) == 600_000
+
+
+@each_engine
+def test_the_widest_rows_do_not_overflow_the_int8_products(engine):
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=(5, 65_536))
+    hits = search(Corpus(rows_of(np.concatenate([signs, -signs]))), rows_of(signs), k=1, engine=engine)
+    assert as_tuples(hits) == [(row, row, 1.0) for row in range(5)]
+    with pytest.raises(ss.LimitError, match="65,537"):
+        rows_of(np.ones((1, 65_537)))
+
+
+@each_engine
+@pytest.mark.parametrize("k", [None, 50])
+def test_too_many_hits_are_refused_and_never_cut(engine, k):
+    rows = rows_of(np.ones((100, 4)))
+    count = 100 * (k or 100)
+    assert len(search(Corpus(rows), rows, k=k, max_hits=count, engine=engine).row) == count
+    with pytest.raises(ss.LimitError, match="raise the threshold"):
+        search(Corpus(rows), rows, k=k, max_hits=count - 1, engine=engine)
+
+
+def test_storing_twice_changes_nothing():
+    once = rows_of(np.random.default_rng(0).normal(size=(2_000, 5))).matrix
+    assert np.array_equal(rows_of(once).matrix, once)
+
+
+def test_first_copies_agree_with_a_dictionary():
+    random = np.random.default_rng(0)
+    matrix, groups = (
+        rows_of(random.choice([-1.0, -0.0, 0.0, 1.0], (3_000, 5)), "dot").matrix,
+        random.integers(-1, 2, 3_000),
+    )
+    seen = {}
+    expected = [
+        seen.setdefault((*row, group), number)
+        for number, (row, group) in enumerate(zip(matrix.tolist(), groups, strict=True))
+    ]
+    assert first_copies(matrix, groups).tolist() == expected

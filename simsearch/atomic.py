@@ -1,8 +1,9 @@
 """The one safe way to write a file."""
 
+import errno
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,16 +27,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     A link is followed, and an earlier file's permissions are kept.
     """
     target = Path(path).expanduser().resolve()
-    aside = target.with_name(f".{target.name[:100]}.{secrets.token_hex(6)}.part")
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if target.exists() and not target.is_file():  # replacing /dev/null, say, would break the machine
+        raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+    aside = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.part")  # under 255 bytes in any script
     try:
-        aside.touch(exist_ok=False)
+        aside.touch(0o666 if mode is None else 0o600, exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     try:
-        if target.is_file():
-            shutil.copymode(target, aside)
         yield aside
         flush_to_disk(aside)
+        if mode is not None:
+            aside.chmod(mode)
         aside.replace(target)
         flush_to_disk(target.parent)
     finally:

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
+from numpy.typing import ArrayLike
 
+from simsearch.errors import OptionError
+from simsearch.expr import operations
 from simsearch.expr.parse import parse
-from simsearch.expr.score import score
+from simsearch.expr.score import as_column, score
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
-from simsearch.measures.losses import CosineEmbeddingLoss
+from simsearch.measures.learned import Projection
+from simsearch.measures.losses import ContrastiveLoss, CosineEmbeddingLoss, Distance, TripletLoss
+from simsearch.measures.operations import Norm, Project
 from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
 
 if TYPE_CHECKING:
@@ -80,6 +85,64 @@ class SimNamespace:
         [1.0, 0.0, None]
         """
         return self.score(CosineEmbeddingLoss(margin), other, label)
+
+    def contrastive_loss(
+        self, other: Operand, label: Label, *, margin: float = 0.5, distance: Distance = "cosine"
+    ) -> pl.Expr:
+        """d² / 2 for a similar pair at distance d, and max(0, margin - d)² / 2 for a dissimilar one.
+
+        >>> df = pl.DataFrame({"a": [[1, 0]] * 2, "b": [[0, 1], [1, 0]], "label": [True, False]})
+        >>> df.select(pl.col("a").sim.contrastive_loss("b", "label")).to_series().to_list()
+        [0.5, 0.125]
+        """
+        return self.score(ContrastiveLoss(margin, distance), other, label)
+
+    def triplet_loss(
+        self, positive: Operand, negative: Operand, *, margin: float = 1.0, distance: Distance = "euclidean"
+    ) -> pl.Expr:
+        """max(0, d(anchor, positive) - d(anchor, negative) + margin), with these vectors as the anchors.
+
+        >>> pl.DataFrame({"a": [[0, 0]]}).select(pl.col("a").sim.triplet_loss([3, 4], [0, 2])).item()
+        4.0
+        """
+        return self.score(TripletLoss(margin, distance), positive, negative)
+
+    def norm(self) -> pl.Expr:
+        """The Euclidean length |a|.
+
+        >>> pl.DataFrame({"a": [[3, 4]]}).select(pl.col("a").sim.norm()).item()
+        5.0
+        """
+        return self.score(Norm())
+
+    def normalize(self) -> pl.Expr:
+        """a / |a|, as an Array or a List like the input. It is null for a zero vector.
+
+        >>> pl.DataFrame({"a": [[0, 4], [0, 0]]}).select(pl.col("a").sim.normalize()).to_series().to_list()
+        [[0.0, 1.0], None]
+        """
+        return operations.normalize(as_column(self._vectors))
+
+    def project(self, weight: ArrayLike | Projection, bias: ArrayLike | None = None) -> pl.Expr:
+        """a @ weight + bias, as an Array. `weight` has shape (width, projected width), or is a `Projection`.
+
+        >>> pl.DataFrame({"a": [[1, 2]]}).select(pl.col("a").sim.project([[1], [10]])).to_series().to_list()
+        [[21.0]]
+        """
+        if not isinstance(weight, Projection):
+            return self.score(Project(weight, bias))
+        if bias is not None:
+            raise OptionError("a Projection brings its own bias; leave out bias=")
+        return self.score(weight.project)
+
+    def mean(self) -> pl.Expr:
+        """The centroid of the column, or of each group in `group_by` and `over`. Undefined rows are left out.
+
+        >>> df = pl.DataFrame({"g": [1, 1, 1, 2], "a": [[0, 2], [2, 4], None, None]})
+        >>> df.group_by("g", maintain_order=True).agg(pl.col("a").sim.mean())["a"].to_list()
+        [[1.0, 3.0], None]
+        """
+        return operations.mean(as_column(self._vectors))
 
     def nearest(
         self, index: "Index", k: int | None = None, *, threshold: float | None = None, where: pl.Expr | None = None

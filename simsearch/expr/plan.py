@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import polars as pl
@@ -14,6 +14,8 @@ from simsearch.vectors.arrow import no_vectors
 BatchFunction = Callable[[Sequence[pl.Series]], Any]
 # Takes each input's name and dtype; checks them, and returns the function to run and its dtype. Must pickle.
 Planner = Callable[[list[tuple[str, pl.DataType]]], tuple[BatchFunction, pl.DataType]]
+# Takes the inputs, and each one's name and dtype. Must pickle.
+Builder = Callable[[list[pl.Expr], list[tuple[str, pl.DataType]]], pl.Expr]
 
 
 @lru_cache(maxsize=256)
@@ -40,16 +42,28 @@ class _Run:
         return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
 
 
+def mapped(inputs: Sequence[pl.Expr], function: BatchFunction, dtype: pl.DataType) -> pl.Expr:
+    return pl.map_batches(inputs, _Run(function), dtype, is_elementwise=True)
+
+
 @dataclass(frozen=True)
-class _Plan:
-    planner: Planner
+class _Build:
+    builder: Builder
 
     def __call__(self, inputs: list[tuple[pl.Expr, pl.DataType]]) -> pl.Expr:
         named = [(expr.meta.output_name(raise_if_undetermined=False) or str(expr), dtype) for expr, dtype in inputs]
-        function, dtype = self.planner(named)
-        return pl.map_batches([expr for expr, _dtype in inputs], _Run(function), dtype, is_elementwise=True)
+        return self.builder([expr for expr, _dtype in inputs], named)
+
+
+def with_dtypes(inputs: Sequence[pl.Expr], builder: Builder) -> pl.Expr:
+    """Return the expression that `builder` makes, once the inputs' dtypes are known."""
+    return pl.pipe_with_dtype(inputs, _Build(builder))
+
+
+def _build_elementwise(planner: Planner, inputs: list[pl.Expr], named: list[tuple[str, pl.DataType]]) -> pl.Expr:
+    return mapped(inputs, *planner(named))
 
 
 def elementwise(inputs: Sequence[pl.Expr], planner: Planner) -> pl.Expr:
     """Return an expression named after its first input. A literal input arrives with length 1."""
-    return pl.pipe_with_dtype(inputs, _Plan(planner))
+    return with_dtypes(inputs, partial(_build_elementwise, planner))

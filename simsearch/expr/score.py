@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, polars_dtype
+from simsearch.measures import losses, plain
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.vectors.arrays import constant_vector
 from simsearch.vectors.base import Vectors
+
+_WEIGHTLESS = (plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, losses.CosineEmbeddingLoss)
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,20 @@ class _ScorePlanner:
     constants: Sequence[Vectors | None]  # None where the operand is a column
 
     def __call__(self, inputs: list[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
+        if type(self.measure) in _WEIGHTLESS and not any(self.constants):
+            return _remembered_plan(self.measure, *inputs)
+        return self.plan(inputs)
+
+    def plan(self, inputs: Sequence[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
         columns = ((name, arrow_type(name, dtype)) for name, dtype in inputs)
         bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
         return partial(bound.score, first_row=None), polars_dtype(bound.arrow_type)
+
+
+@lru_cache(maxsize=256)
+def _remembered_plan(measure: Measure, *inputs: tuple[str, pl.DataType]) -> tuple[BatchFunction, pl.DataType]:
+    """Planning is a good part of a small query. Weights and constants are kept out of here, so that they can be freed."""
+    return _ScorePlanner(measure, [None] * len(inputs)).plan(inputs)
 
 
 def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:
@@ -40,6 +54,14 @@ def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:
     return operand
 
 
+def as_column(operand: Any) -> pl.Expr:
+    """Return an expression, even for a constant vector."""
+    operand = _column_or_constant(operand, is_vector=True)
+    if isinstance(operand, pl.Expr):
+        return operand
+    return pl.lit(pl.Series("literal", constant_vector(operand).array)).first()
+
+
 def score(measure: Measure, operands: Sequence[Any]) -> pl.Expr:
     check_operand_count(measure, len(operands))
     operands = [
@@ -47,7 +69,7 @@ def score(measure: Measure, operands: Sequence[Any]) -> pl.Expr:
         for position, operand in enumerate(operands)
     ]
     if not any(isinstance(operand, pl.Expr) for operand in operands):
-        operands = [pl.lit(pl.Series("literal", np.atleast_2d(operands[0]))).first(), *operands[1:]]
+        operands = [as_column(operands[0]), *operands[1:]]
     constants = [
         None if isinstance(operand, pl.Expr) else read_constant(measure, position, operand)
         for position, operand in enumerate(operands)

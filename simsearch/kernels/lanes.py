@@ -17,6 +17,8 @@ from simsearch.kernels import cpu, emit
 from simsearch.kernels.jit import Array, frozen, instruction
 
 LANES = 16
+CACHE_LINE = 64
+AHEAD_BYTES = 4096
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _HALF_BITS = np.dtype([("float16", np.uint16)])
 
@@ -26,13 +28,13 @@ class _LanesType(types.Type):  # type: ignore[misc]
         super().__init__("Lanes")
 
 
-_LANES = _LanesType()
+LANES_TYPE = _LanesType()
 register_model(_LanesType)(lambda manager, lanes_type: models.PrimitiveModel(manager, lanes_type, _VECTOR))
 
 
 def loadable(matrix: Array) -> Array:
     """Return a C-contiguous matrix as `load` takes it. Numba has no float16, so that travels as a record of bits."""
-    if matrix.dtype == np.float16:
+    if matrix.dtype.char == "e":
         matrix = matrix.view(_HALF_BITS) if cpu.converts_float16() else matrix.astype(np.float32)
     return frozen(matrix)
 
@@ -45,27 +47,62 @@ def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
     return stored if dtype == types.float64 else builder.fpext(stored, _VECTOR)
 
 
+def least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
 def first_lanes(builder: Any, kept: Any, count: int) -> Any:
     """Emit a mask of `count` lanes, of which the first `kept` are set."""
     numbers = ir.Constant(ir.VectorType(emit.INT32, count), list(range(count)))
     return builder.icmp_signed("<", numbers, emit.splat(builder, builder.trunc(kept, emit.INT32), count))
 
 
+def prefetch(builder: Any, pointer: Any) -> None:
+    for_reading, into_every_cache, as_data = map(emit.INT32, (0, 3, 1))
+    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, for_reading, into_every_cache, as_data])
+
+
 def _access(
-    context: Any, builder: Any, matrix_type: Any, place: Any, whole: Callable[..., Any], partial: Callable[..., Any]
+    context: Any,
+    builder: Any,
+    matrix_type: Any,
+    place: Any,
+    count: int,
+    whole: Callable[..., Any],
+    partial: Callable[..., Any],
 ) -> None:
     """Emit `whole(pointer)`, or `partial(pointer, mask)` where the row ends inside the lanes."""
     matrix, row, start = place
     width = builder.extract_value(context.make_array(matrix_type)(context, builder, matrix).shape, 1)
     left = builder.sub(width, start)
-    is_whole = builder.icmp_signed(">=", left, emit.INT64(LANES))
-    extent = builder.select(is_whole, emit.INT64(LANES), left)
+    is_whole = builder.icmp_signed(">=", left, emit.INT64(count))
+    extent = builder.select(is_whole, emit.INT64(count), left)
     pointer = emit.address(context, builder, matrix_type, matrix, [row, start], extent)
     with builder.if_else(is_whole, likely=True) as (then, otherwise):
         with then:
             whole(pointer)
         with otherwise:
-            partial(pointer, first_lanes(builder, left, LANES))
+            partial(pointer, first_lanes(builder, left, count))
+
+
+def _element(context: Any, matrix_type: Any) -> Any:
+    return context.get_data_type(types.uint16 if isinstance(matrix_type.dtype, types.Record) else matrix_type.dtype)
+
+
+def load_stored(context: Any, builder: Any, matrix_type: Any, place: Any, count: int) -> Any:
+    """Emit a load of `count` elements as they are stored, from `(matrix, row, start)`, with zeros past the row's end."""
+    stored = ir.VectorType(_element(context, matrix_type), count)
+    result = cgutils.alloca_once(builder, stored)
+    masked = f"llvm.masked.load.{emit.vector_suffix(stored)}.p0"
+
+    def partial(pointer: Any, mask: Any) -> None:
+        builder.store(emit.call(builder, masked, stored, [pointer, emit.INT32(1), mask, stored(None)]), result)
+
+    def whole(pointer: Any) -> None:
+        builder.store(emit.load(builder, pointer, stored), result)
+
+    _access(context, builder, matrix_type, place, count, whole, partial)
+    return builder.load(result)
 
 
 @instruction
@@ -73,21 +110,28 @@ def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
     """Return `matrix[row, start:start + LANES]`, with zeros past the row's end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element = types.uint16 if isinstance(matrix.dtype, types.Record) else matrix.dtype
-        stored = ir.VectorType(context.get_data_type(element), LANES)
-        result = cgutils.alloca_once(builder, stored)
-        masked = f"llvm.masked.load.{emit.vector_suffix(stored)}.p0"
+        return _widen(builder, load_stored(context, builder, matrix, arguments, LANES), matrix.dtype)
 
-        def partial(pointer: Any, mask: Any) -> None:
-            builder.store(emit.call(builder, masked, stored, [pointer, emit.INT32(1), mask, stored(None)]), result)
+    return (LANES_TYPE(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
 
-        def whole(pointer: Any) -> None:
-            builder.store(emit.load(builder, pointer, stored), result)
 
-        _access(context, builder, matrix, arguments, whole, partial)
-        return _widen(builder, builder.load(result), matrix.dtype)
+@instruction
+def load_down(typing: Any, matrix: Any, first: Any, column: Any) -> Any:
+    """Return `matrix[first:first + LANES, column]`, with the last row standing in for those past the end."""
 
-    return (_LANES(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, first_row, column_number = arguments
+        rows = builder.extract_value(context.make_array(matrix)(context, builder, array).shape, 0)
+        stored = ir.VectorType(_element(context, matrix), LANES)(None)
+        for number in range(LANES):
+            row = least(builder, builder.add(first_row, emit.INT64(number)), builder.sub(rows, emit.INT64(1)))
+            pointer = emit.address(context, builder, matrix, array, [row, column_number], emit.INT64(1))
+            stored = builder.insert_element(
+                stored, emit.load(builder, pointer, stored.type.element), emit.INT32(number)
+            )
+        return _widen(builder, stored, matrix.dtype)
+
+    return (LANES_TYPE(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
 
 
 @instruction
@@ -105,20 +149,41 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
         def partial(pointer: Any, mask: Any) -> None:
             emit.call(builder, masked, ir.VoidType(), [value, pointer, emit.INT32(1), mask])
 
-        _access(context, builder, matrix, arguments[:3], lambda pointer: emit.store(builder, value, pointer), partial)
+        _access(
+            context, builder, matrix, arguments[:3], LANES, lambda pointer: emit.store(builder, value, pointer), partial
+        )
 
     usable = emit.is_contiguous(matrix) and matrix.mutable
-    return (types.void(matrix, types.int64, types.int64, _LANES), generate) if usable else None
+    return (types.void(matrix, types.int64, types.int64, LANES_TYPE), generate) if usable else None
+
+
+@instruction
+def read_ahead(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
+    """Ask for the memory a little past `matrix[row, start]`, since the CPU's own guess stops at each page's end.
+
+    This is a hint, which cannot fault past the end of the matrix.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = emit.address(context, builder, matrix, arguments[0], arguments[1:], emit.INT64(0))
+        first_byte = builder.bitcast(pointer, emit.BYTE.as_pointer())
+        lanes_bytes = LANES * context.get_abi_sizeof(context.get_data_type(matrix.dtype))
+        for distance in range(AHEAD_BYTES, AHEAD_BYTES + lanes_bytes, CACHE_LINE):
+            prefetch(builder, builder.gep(first_byte, [emit.INT64(distance)]))
+
+    return types.void(matrix, types.int64, types.int64), generate
 
 
 @instruction
 def full(typing: Any, number: Any) -> Any:
     """Return the number in every lane."""
-    return _LANES(types.float64), lambda context, builder, signature, given: emit.splat(builder, given[0], LANES)
+    return LANES_TYPE(types.float64), lambda context, builder, signature, given: emit.splat(builder, given[0], LANES)
 
 
 def _lanewise(arity: int, generate: Callable[..., Any]) -> Any:
-    return _LANES(*[_LANES] * arity), lambda context, builder, signature, arguments: generate(builder, *arguments)
+    return LANES_TYPE(*[LANES_TYPE] * arity), lambda context, builder, signature, arguments: generate(
+        builder, *arguments
+    )
 
 
 def _llvm(name: str) -> Callable[..., Any]:
@@ -150,6 +215,39 @@ def larger(typing: Any, x: Any, y: Any) -> Any:
     return _lanewise(2, _larger)
 
 
+@instruction
+def root(typing: Any, x: Any) -> Any:
+    return _lanewise(1, _llvm("sqrt"))
+
+
+@instruction
+def if_less(typing: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+    """Return `then` where x < y, and `otherwise` in the other lanes, which include those with a NaN."""
+    return _lanewise(4, lambda builder, x, y, *choices: builder.select(builder.fcmp_ordered("<", x, y), *choices))
+
+
+@instruction
+def has_nan(typing: Any, x: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_unordered("uno", *arguments * 2), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(LANES_TYPE), generate
+
+
+@instruction
+def lane(typing: Any, x: Any, number: Any) -> Any:
+    return types.float64(LANES_TYPE, types.int64), lambda context, builder, signature, given: builder.extract_element(
+        *given
+    )
+
+
+@instruction
+def with_lane(typing: Any, x: Any, value: Any, number: Any) -> Any:
+    signature = LANES_TYPE(LANES_TYPE, types.float64, types.int64)
+    return signature, lambda context, builder, signature, given: builder.insert_element(*given)
+
+
 def _folding(combine: Callable[..., Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (lanes,) = arguments
@@ -158,7 +256,7 @@ def _folding(combine: Callable[..., Any]) -> Any:
             lanes = combine(builder, *[emit.shuffle(builder, lanes, half) for half in halves])
         return builder.extract_element(lanes, emit.INT32(0))
 
-    return types.float64(_LANES), generate
+    return types.float64(LANES_TYPE), generate
 
 
 @instruction
@@ -172,7 +270,7 @@ def largest(typing: Any, lanes: Any) -> Any:
 
 
 def _define_operator(operation: Callable[..., Any], generate: Callable[..., Any]) -> None:
-    type_callable(operation)(lambda typing: lambda x, y: _LANES if x == y == _LANES else None)
+    type_callable(operation)(lambda typing: lambda x, y: LANES_TYPE if x == y == LANES_TYPE else None)
     lower_builtin(operation, _LanesType, _LanesType)(_lanewise(2, generate)[1])
 
 
@@ -180,3 +278,4 @@ _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.iadd, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)

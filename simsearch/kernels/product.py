@@ -12,11 +12,10 @@ from numba.core import cgutils, types
 
 from simsearch.kernels import cpu, emit
 from simsearch.kernels.jit import Array, frozen, instruction, kernel
-from simsearch.kernels.lanes import LANES, first_lanes, load, store
+from simsearch.kernels.lanes import CACHE_LINE, LANES, first_lanes, least, load, store
 from simsearch.kernels.rowwise import peak
 
 TILE_ROWS = 6
-_CACHE_LINE = 64
 
 
 def _panel_bytes() -> int:
@@ -27,8 +26,8 @@ def _panel_bytes() -> int:
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Return an empty array that starts on a cache line."""
     size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
@@ -56,16 +55,16 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
         count, depth = cgutils.unpack_tuple(builder, context.make_array(x)(context, builder, x_value).shape)
         width = builder.extract_value(context.make_array(out)(context, builder, out_value).shape, 1)
 
-        def least(a: Any, b: Any) -> Any:
-            return builder.select(builder.icmp_signed("<", a, b), a, b)
-
         def weights(index: Any) -> Any:
             place = [panel_number, index, emit.INT64(0)]
             pointer = emit.address(context, builder, panels, panels_value, place, emit.INT64(columns))
             return emit.load(builder, pointer, vector)
 
         # Past the end, the last row is done again.
-        rows = [least(builder.add(first_row, emit.INT64(step)), builder.sub(count, one)) for step in range(TILE_ROWS)]
+        rows = [
+            least(builder, builder.add(first_row, emit.INT64(step)), builder.sub(count, one))
+            for step in range(TILE_ROWS)
+        ]
         inputs = [emit.address(context, builder, x, x_value, [each, emit.INT64(0)], depth) for each in rows]
         sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
         with cgutils.for_range(builder, depth, start=first_input) as loop:
@@ -76,7 +75,7 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
                 builder.store(emit.call(builder, f"llvm.fmuladd.{suffix}", vector, terms), total)
 
         first_column = builder.mul(panel_number, emit.INT64(columns))
-        kept = least(builder.sub(width, first_column), emit.INT64(columns))
+        kept = least(builder, builder.sub(width, first_column), emit.INT64(columns))
         mask, bias = first_lanes(builder, kept, columns), weights(depth)
         for each, total in zip(rows, sums, strict=True):
             pointer = emit.address(context, builder, out, out_value, [each, first_column], kept)

@@ -1,24 +1,19 @@
-"""One fused pass over two matrices, giving a number per row; NaN where it is undefined.
+"""One fused pass over a pair of rows, giving a number; NaN where it is undefined.
 
-Matrices come from `lanes.loadable`. One of a single row is paired with every row of the other. Sums are float64, so
-only float64 input can leave their range, and such a row is summed again after scaling by a power of two.
+Matrices come from `lanes.loadable`. Sums are float64, so only float64 input can leave their range, and such a row is
+summed again after scaling by a power of two.
 """
 
 import math
+from typing import Any
 
-from simsearch.kernels.jit import Array, helper, kernel
-from simsearch.kernels.lanes import LANES, add_product, full, larger, largest, load, magnitude, total
+from simsearch.kernels.jit import Array, helper
+from simsearch.kernels.lanes import LANES, add_product, full, larger, largest, load, magnitude, read_ahead, total
 
 # Two sums of squares in this range have lost nothing to underflow, and their product cannot overflow.
 SMALLEST_SAFE, LARGEST_SAFE = 1e-140, 1e140
 # Moves any sum of squares from outside the safe range to where it neither overflows nor underflows.
 RESCUE = 2.0**560
-DISTANCES = ("cosine", "euclidean", "manhattan")
-
-
-@helper
-def paired_row(matrix: Array, row: int) -> int:
-    return row if len(matrix) > 1 else 0
 
 
 @helper
@@ -41,12 +36,21 @@ def unit_scale(matrix: Array, row: int) -> float:
 
 
 @helper
-def products(a: Array, i: int, b: Array, j: int, scale_a: float, scale_b: float) -> tuple[float, float, float]:
-    """Return x·y, x·x and y·y for x = a[i] * scale_a and y = b[j] * scale_b. What a caller ignores is compiled away."""
+def product_lanes(a: Array, i: int, b: Array, j: int, scale_a: float, scale_b: float, ahead: bool) -> Any:
     xy = xx = yy = full(0.0)
     for start in range(0, a.shape[1], LANES):
+        if ahead:
+            read_ahead(a, i, start)
+            read_ahead(b, j, start)
         x, y = load(a, i, start) * full(scale_a), load(b, j, start) * full(scale_b)
         xy, xx, yy = add_product(x, y, xy), add_product(x, x, xx), add_product(y, y, yy)
+    return xy, xx, yy
+
+
+@helper
+def products(a: Array, i: int, b: Array, j: int, scale_a: float, scale_b: float) -> tuple[float, float, float]:
+    """Return x·y, x·x and y·y for x = a[i] * scale_a and y = b[j] * scale_b. What a caller ignores is compiled away."""
+    xy, xx, yy = product_lanes(a, i, b, j, scale_a, scale_b, False)
     return total(xy), total(xx), total(yy)
 
 
@@ -70,13 +74,15 @@ def dot_of(a: Array, i: int, b: Array, j: int, factor: float) -> float:
 
 
 @helper
-def differences(a: Array, i: int, b: Array, j: int, scale: float) -> tuple[float, float]:
-    """Return the sums of |d| and of d², for d = (a[i] - b[j]) * scale."""
+def difference_lanes(a: Array, i: int, b: Array, j: int, scale: float) -> Any:
+    """Return the lanes' sums of |d| and of d², for d = (a[i] - b[j]) * scale."""
     magnitudes = squares = full(0.0)
     for start in range(0, a.shape[1], LANES):
+        read_ahead(a, i, start)
+        read_ahead(b, j, start)
         d = (load(a, i, start) - load(b, j, start)) * full(scale)
         magnitudes, squares = magnitudes + magnitude(d), add_product(d, d, squares)
-    return total(magnitudes), total(squares)
+    return magnitudes, squares
 
 
 @helper
@@ -87,87 +93,15 @@ def unless_undefined(value: float, a: Array, i: int, b: Array, j: int) -> float:
 
 @helper
 def euclidean_of(a: Array, i: int, b: Array, j: int) -> float:
-    squares = differences(a, i, b, j, 1.0)[1]
+    squares = total(difference_lanes(a, i, b, j, 1.0)[1])
     if SMALLEST_SAFE < squares < LARGEST_SAFE:
         return math.sqrt(squares)
     scale = RESCUE if squares < 1.0 else 1.0 / RESCUE
-    return unless_undefined(math.sqrt(differences(a, i, b, j, scale)[1]) / scale, a, i, b, j)
+    return unless_undefined(math.sqrt(total(difference_lanes(a, i, b, j, scale)[1])) / scale, a, i, b, j)
 
 
 @helper
-def manhattan_of(a: Array, i: int, b: Array, j: int) -> float:
-    return unless_undefined(differences(a, i, b, j, 1.0)[0], a, i, b, j)
-
-
-@kernel
-def cosine(out: Array, a: Array, b: Array) -> None:
-    for row in range(len(out)):
-        out[row] = cosine_of(a, paired_row(a, row), b, paired_row(b, row))
-
-
-@kernel
-def dot(out: Array, a: Array, b: Array, factor: float) -> None:
-    for row in range(len(out)):
-        out[row] = dot_of(a, paired_row(a, row), b, paired_row(b, row), factor)
-
-
-@kernel
-def euclidean(out: Array, a: Array, b: Array) -> None:
-    for row in range(len(out)):
-        out[row] = euclidean_of(a, paired_row(a, row), b, paired_row(b, row))
-
-
-@kernel
-def manhattan(out: Array, a: Array, b: Array) -> None:
-    for row in range(len(out)):
-        out[row] = manhattan_of(a, paired_row(a, row), b, paired_row(b, row))
-
-
-@kernel
-def cosine_embedding_loss(out: Array, a: Array, b: Array, similar: Array, margin: float) -> None:
-    for row in range(len(out)):
-        value = cosine_of(a, paired_row(a, row), b, paired_row(b, row))
-        excess = 0.0 if value < margin else value - margin
-        out[row] = 1.0 - value if similar[paired_row(similar, row), 0] else excess
-
-
-@helper
-def distance_of(kind: int, a: Array, i: int, b: Array, j: int) -> float:
-    """Return the distance that `DISTANCES[kind]` names."""
-    if kind == 0:
-        return 1.0 - cosine_of(a, i, b, j)
-    return euclidean_of(a, i, b, j) if kind == 1 else manhattan_of(a, i, b, j)
-
-
-@helper
-def hinge(value: float) -> float:
-    return 0.0 if value < 0.0 else value  # keeps NaN
-
-
-@kernel
-def contrastive_loss(out: Array, a: Array, b: Array, similar: Array, kind: int, margin: float) -> None:
-    for row in range(len(out)):
-        distance = distance_of(kind, a, paired_row(a, row), b, paired_row(b, row))
-        miss = distance if similar[paired_row(similar, row), 0] else hinge(margin - distance)
-        out[row] = 0.5 * miss * miss
-
-
-@kernel
-def triplet_loss(out: Array, anchor: Array, positive: Array, negative: Array, kind: int, margin: float) -> None:
-    for row in range(len(out)):
-        near = distance_of(kind, anchor, paired_row(anchor, row), positive, paired_row(positive, row))
-        far = distance_of(kind, anchor, paired_row(anchor, row), negative, paired_row(negative, row))
-        out[row] = hinge(near - far + margin)
-
-
-@kernel
-def trilinear(out: Array, a: Array, b: Array, weights: Array) -> None:
-    """The three rows of `weights` multiply x, y and x * y."""
-    for row in range(len(out)):
-        i, j = paired_row(a, row), paired_row(b, row)
-        with_x = without_x = full(0.0)
-        for start in range(0, a.shape[1], LANES):
-            x, y = load(a, i, start), load(b, j, start)
-            with_x = add_product(x, add_product(y, load(weights, 2, start), load(weights, 0, start)), with_x)
-            without_x = add_product(y, load(weights, 1, start), without_x)
-        out[row] = unless_undefined(total(with_x + without_x), a, i, b, j)
+def scaled_norm(matrix: Array, row: int) -> tuple[float, float]:
+    """Return a power of two, and the norm of the row times that. Both are NaN if the row is not finite."""
+    scale = unit_scale(matrix, row)
+    return scale, math.sqrt(products(matrix, row, matrix, row, scale, scale)[1])

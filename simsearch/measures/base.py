@@ -11,8 +11,21 @@ from simsearch import parallel
 from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.vectors.arrays import ArrayVectors, as_vectors
-from simsearch.vectors.base import Block, RaggedBlock, Vectors, VectorType, block_spans, score_dtype
-from simsearch.vectors.labels import Labels, at_row
+from simsearch.vectors.base import (
+    COPY_BYTES,
+    WORTH_A_THREAD_BYTES,
+    Block,
+    RaggedBlock,
+    Vectors,
+    VectorType,
+    at_row,
+    block_spans,
+    score_dtype,
+)
+from simsearch.vectors.labels import Labels
+from simsearch.vectors.results import allocate
+
+_PLAIN_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Measure(ABC):
@@ -24,6 +37,13 @@ class Measure(ABC):
     vector_operands: ClassVar[tuple[str, ...]] = ("a", "b")
     labelled: ClassVar[bool] = False  # whether a label follows the vectors
     higher_is_closer: ClassVar[bool] = True
+    takes_any_width: ClassVar[bool] = False  # whether it gives one number for any two vectors of one width
+    undefined_together: ClassVar[bool] = False  # whether one NaN among a row's numbers means that all are NaN
+
+    @property
+    def multiplications(self) -> int:
+        """How many a row takes, if far more than its width. Such rows are worth a thread sooner."""
+        return 0
 
     @property
     def score_shape(self) -> tuple[int, ...]:
@@ -38,8 +58,8 @@ class Measure(ABC):
         with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one boolean column.
         """
 
-    def with_constants(self, constants: Sequence[Array | None]) -> Callable[..., None]:
-        """Return what to run in place of `fill`, given each operand that is one row for the whole call, or None."""
+    def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
+        """Return what to run in place of `fill` when that operand is a constant, given as a matrix of one row."""
         return self.fill
 
     def check_widths(self, types: Sequence[VectorType]) -> None:
@@ -66,6 +86,14 @@ class Measure(ABC):
     def __call__(self, *operands: Any) -> Any:
         """Score arrays over their last axis, broadcasting the others. Single vectors give a float; undefined is NaN."""
         self.check_count(len(operands))
+        if self.takes_any_width and _is_small_pair(*operands):  # spares a call that is all overhead most of that
+            a, b = operands
+            if a.ndim == 1:
+                self.fill(out := np.empty(1), a[None], b[None])
+                return out.item()
+            self.fill(out := np.empty(len(a), a.dtype), a, b)
+            return out
+
         columns: list[Vectors] = [
             as_vectors(f"operand {name!r}", operand)
             for name, operand in zip(self.vector_operands, operands, strict=False)
@@ -88,18 +116,41 @@ class Measure(ABC):
         return evaluate(self, columns, dtype).reshape(shape + self.score_shape)
 
 
-def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any], *, first_row: int | None = 0) -> Array:
+def _is_small_pair(a: Any, b: Any) -> bool:
+    """Say whether these are two float vectors or matrices that `fill` takes as they are, and too small to share."""
+    return (
+        type(a) is type(b) is np.ndarray
+        and a.shape == b.shape
+        and a.ndim in (1, 2)
+        and a.dtype == b.dtype
+        and a.dtype in _PLAIN_FLOATS
+        and 0 < 2 * a.nbytes <= WORTH_A_THREAD_BYTES
+        and a.flags.c_contiguous
+        and b.flags.c_contiguous
+    )
+
+
+def evaluate(
+    measure: Measure,
+    columns: Sequence[Vectors],
+    dtype: np.dtype[Any],
+    *,
+    first_row: int | None = 0,
+    fill_block: Callable[..., None] | None = None,
+) -> Array:
     """Score whole columns, with NaN where undefined. A column of one row is paired with every row of the others.
 
-    `first_row` is where these rows start in the user's table, if that is known, for error messages.
+    `first_row` is where these rows start in the user's table, if that is known, for error messages. `fill_block` is
+    what `specialise` returns, from a caller that keeps it between batches.
     """
     lengths = {column.rows for column in columns} - {1}
     if len(lengths) > 1:
         raise SchemaError(" but ".join(f"{column.type.name} has {column.rows} rows" for column in columns))
     rows = lengths.pop() if lengths else 1
-    scores = np.empty((rows, *measure.score_shape), dtype)
+    scores = allocate((rows, *measure.score_shape), dtype)
     types = [column.type for column in columns[: len(measure.vector_operands)]]
     widths_vary = any(vector_type.width is None for vector_type in types)
+    fill_block = fill_block or specialise(measure, columns)
 
     def fill(out: Array, matrices: list[Array], row: int) -> None:
         if widths_vary:
@@ -107,7 +158,7 @@ def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any],
                 measure.check_widths([t._replace(width=m.shape[1]) for t, m in zip(types, matrices, strict=False)])
             except SchemaError as error:
                 raise SchemaError(f"{error}{at_row(first_row, row)}") from None
-        measure.fill(out, *matrices)
+        fill_block(out, *matrices)
 
     def score_span(span: tuple[int, int]) -> None:
         start, stop = span
@@ -116,33 +167,47 @@ def evaluate(measure: Measure, columns: Sequence[Vectors], dtype: np.dtype[Any],
         masks = [block.valid for block in blocks if block.valid is not None]
         valid = np.broadcast_to(reduce(np.logical_and, masks), len(out)) if masks else None
         matrices = [block.matrix for block in blocks if isinstance(block, Block)]
-        if len(matrices) < len(blocks):
-            for group in _rows_by_widths(blocks, np.ones(len(out), bool) if valid is None else valid):
-                part = np.empty_like(out[group])
-                fill(part, [block.take(group) for block in blocks], start + int(group[0]))
-                out[group] = part
-        elif valid is None:
+        if valid is None:
             fill(out, matrices, start)
+            return
+        if len(matrices) < len(blocks):
+            for group in rows_by_widths(blocks, valid):
+                step = max(1, COPY_BYTES // sum(block.take(group[:1]).nbytes for block in blocks))
+                for tile in (group[first : first + step] for first in range(0, len(group), step)):
+                    part = np.empty((len(tile), *out.shape[1:]), dtype)
+                    fill(part, [block.take(tile) for block in blocks], start + int(tile[0]))
+                    out[tile] = part
         elif valid.any():
             fill(out, matrices, start + int(valid.argmax()))
-        if valid is not None:
-            out[~valid] = np.nan
+        out[~valid] = np.nan
 
-    parallel.run(score_span, block_spans(columns, rows))
+    # Two multiplications take as long as reading a byte. With a constant folded in, there are few left.
+    cost = measure.multiplications // 2 if fill_block == measure.fill else 0
+    parallel.run(score_span, block_spans(columns, rows, cost))
     return scores
 
 
-def _rows_by_widths(blocks: Sequence[Block | RaggedBlock], valid: Array) -> Iterator[Array]:
+def specialise(measure: Measure, operands: Sequence[Vectors | None]) -> Callable[..., None]:
+    """Return the measure's `fill`, with the first constant vector among the operands folded in."""
+    for position, operand in enumerate(operands[: len(measure.vector_operands)]):
+        if isinstance(operand, ArrayVectors) and operand.type.constant and operand.type.width:
+            return measure.with_constant(position, operand.block(0, 1).matrix)
+    return measure.fill
+
+
+def rows_by_widths(blocks: Sequence[Block | RaggedBlock], valid: Array) -> Iterator[Array]:
     """Yield the valid rows, in groups that share each operand's width, by order of first appearance.
 
     Widths need to fit within each row only. Asking more would make failure depend on where batches were cut.
     """
     rows = np.flatnonzero(valid)
-    if len(rows):
-        widths = np.stack([np.broadcast_to(block.widths, len(valid))[rows] for block in blocks])
+    widths = np.array([block.widths[rows] for block in blocks if isinstance(block, RaggedBlock)], ndmin=2)
+    if (widths != widths[:, :1]).any():
         order = np.lexsort(widths)
         changes = np.flatnonzero(np.diff(widths[:, order]).any(axis=0)) + 1
         yield from sorted(np.split(rows[order], changes), key=lambda group: group[0])
+    elif len(rows):
+        yield rows
 
 
 def require_widths(owner: str, types: Sequence[VectorType], widths: Sequence[int]) -> None:

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from simsearch.errors import OptionError
-from simsearch.measures.base import Measure, evaluate
+from simsearch.measures.base import Measure, evaluate, specialise
 from simsearch.vectors.arrays import constant_vector
-from simsearch.vectors.arrow import ArrowVectors, scores_to_arrow, vector_type
+from simsearch.vectors.arrow import ArrowVectors, vector_type
 from simsearch.vectors.base import Vectors
 from simsearch.vectors.labels import Labels, label_type
+from simsearch.vectors.results import matrix_to_arrow, scores_to_arrow
 
 
 def check_operand_count(measure: object, count: int) -> None:
@@ -38,7 +39,7 @@ class BoundMeasure:
     """
 
     def __init__(self, measure: Measure, operands: Sequence[Vectors | tuple[str, pa.DataType]]) -> None:
-        self._measure = measure
+        self._measure, self._operands = measure, operands
         self._constants = [operand if isinstance(operand, Vectors) else None for operand in operands]
         self._types = [
             operand.type
@@ -47,13 +48,15 @@ class BoundMeasure:
             for position, operand in enumerate(operands)
         ]
         self._dtype = measure.result_dtype(self._types)
+        self._fill = specialise(measure, self._constants)
+        number = pa.from_numpy_dtype(self._dtype)
+        self.arrow_type = pa.list_(number, *measure.score_shape) if measure.score_shape else number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundMeasure, (self._measure, self._operands)
 
     def _is_label(self, position: int) -> bool:
         return position == len(self._measure.vector_operands)
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return pa.from_numpy_dtype(self._dtype)
 
     def score(self, columns: Sequence[Any], *, first_row: int | None) -> pa.Array:
         """Score one batch, given the operands that are columns, as anything that exports Arrow."""
@@ -65,5 +68,8 @@ class BoundMeasure:
             elif self._is_label(position):
                 operands.append(Labels(operand_type.name, next(remaining), first_row=first_row))
             else:
-                operands.append(ArrowVectors(operand_type.name, next(remaining)))
-        return scores_to_arrow(evaluate(self._measure, operands, self._dtype, first_row=first_row))
+                operands.append(ArrowVectors(operand_type.name, next(remaining), operand_type))
+        scores = evaluate(self._measure, operands, self._dtype, first_row=first_row, fill_block=self._fill)
+        if scores.ndim == 1:
+            return scores_to_arrow(scores)
+        return matrix_to_arrow(scores, undefined_together=self._measure.undefined_together)

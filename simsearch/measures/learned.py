@@ -1,6 +1,6 @@
 """Similarities with trained weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from simsearch.errors import OptionError, SchemaError
-from simsearch.kernels import rowwise
+from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.measures.activations import Activation, checked_activation, fill_activated
 from simsearch.measures.base import Measure, require_widths
-from simsearch.measures.linear import LinearMap, fill_mapped
+from simsearch.measures.linear import AnglePreservingMap, LinearMap, fill_mapped, keep
 from simsearch.measures.operations import Project
 from simsearch.measures.plain import Cosine, Dot
 from simsearch.measures.stored import INNER_PREFIX, Learned
@@ -57,18 +57,31 @@ class Bilinear(Learned):
         bias = 0.0 if is_module and "bias" not in state.keys else state.read("bias", (), (1,))
         return cls(weight, bias, settings.pop("activation"))
 
+    @property
+    def multiplications(self) -> int:
+        return self.weight.size
+
     def check_widths(self, types: Sequence[VectorType]) -> None:
         require_widths("Bilinear", types, self.weight.shape)
 
     @cached_property
-    def _map(self) -> LinearMap:
-        return LinearMap(self.weight)
+    def _maps(self) -> tuple[LinearMap, LinearMap]:
+        """From each operand to the vector whose dot product with the other is the raw score."""
+        return LinearMap(self.weight), LinearMap(self.weight.T)
 
     def fill(self, out: Array, *operands: Array) -> None:
         def fill_raw(raw: Array) -> None:
-            fill_mapped(raw, operands, [self._map, None], _DOT.fill, out.dtype)
+            fill_mapped(raw, operands, [self._maps[0], None], _DOT.fill, out.dtype)
 
         fill_activated(out, self.activation, self.bias, fill_raw)
+
+    def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
+        folded = self._maps[position].in_float64(vector)
+
+        def fill(out: Array, *operands: Array) -> None:
+            fill_activated(out, self.activation, self.bias, lambda raw: _DOT.fill(raw, operands[1 - position], folded))
+
+        return fill
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -113,7 +126,7 @@ class Trilinear(Learned):
 
     def fill(self, out: Array, *operands: Array) -> None:
         a, b = map(loadable, operands)
-        fill_activated(out, self.activation, self.bias, lambda raw: rowwise.trilinear(raw, a, b, self._thirds))
+        fill_activated(out, self.activation, self.bias, lambda raw: scores.trilinear(raw[None], a, b, self._thirds))
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -145,6 +158,10 @@ class Projection(Learned):
         weight = state.read("weight", ("projected width", "width"))  # torch.nn.Linear's layout
         return cls(weight.T, state.read("bias", weight.shape[:1]) if "bias" in state.keys else None)
 
+    @property
+    def multiplications(self) -> int:
+        return self.weight.size
+
     def check_widths(self, types: Sequence[VectorType]) -> None:
         require_widths("Projection", types, [len(self.weight)] * 2)
 
@@ -159,8 +176,12 @@ class Projection(Learned):
         """
         return Project(self.weight, self.bias)
 
+    @cached_property
+    def _map(self) -> LinearMap:
+        return AnglePreservingMap(self.weight, self.bias)
+
     def fill(self, out: Array, *operands: Array) -> None:
-        fill_mapped(out, operands, [self.project.map] * 2, _COSINE.fill, out.dtype)
+        fill_mapped(out, operands, [self._map] * 2, _COSINE.fill, out.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -232,6 +253,10 @@ class MultiHead(Learned):
     def score_shape(self) -> tuple[int, ...]:
         return (self.num_heads,)
 
+    @property
+    def multiplications(self) -> int:
+        return self.projection_a.size + self.projection_b.size
+
     def check_widths(self, types: Sequence[VectorType]) -> None:
         require_widths("MultiHead", types, [len(self.projection_a), len(self.projection_b)])
 
@@ -245,3 +270,15 @@ class MultiHead(Learned):
 
     def fill(self, out: Array, *operands: Array) -> None:
         fill_mapped(out, operands, self._maps, self._fill_heads, out.dtype)
+
+    def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
+        if not isinstance(self.inner, Dot):
+            return self.fill
+        projected = self._maps[position].in_float64(vector)
+        other = (self.projection_b, self.projection_a)[position]
+        weight = np.empty((len(other), self.num_heads))  # each head is now a plain dot product with one of its columns
+        self._fill_heads(weight, other, projected)
+        if not np.isfinite(weight).all():
+            return self.fill
+        folded = [LinearMap(weight)]
+        return lambda out, *operands: fill_mapped(out, [operands[1 - position]], folded, keep, out.dtype)

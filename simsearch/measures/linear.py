@@ -1,6 +1,7 @@
 """Measures that multiply their operands by a weight matrix first, a cache-sized tile at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ _TILE_BYTES = 288 << 10
 _LEAST_TILE_ROWS = 16 * product.TILE_ROWS  # enough to pay for reading weights that outgrow the cache
 # Float32 loses nothing to underflow in a row that reaches this.
 _SMALLEST_SAFE = 1e-25
+# A result this much smaller than its largest term has lost too many digits to cancellation to give an angle.
+_MOST_CANCELLATION = 1e-2
+# Outside these widths a triangular form saves too little, or takes too long to find.
+_TRIANGULAR_WIDTHS = range(128, 1025)
 
 
 class LinearMap:
@@ -23,22 +28,56 @@ class LinearMap:
     def __init__(self, weight: Array, bias: Array | None = None) -> None:
         self.depth, self.width = weight.shape
         self._weight, self._bias = weight, np.zeros(self.width, weight.dtype) if bias is None else bias
-        peaks = np.maximum(np.abs(weight).max(axis=0), np.abs(self._bias))
-        self.fits_float32 = bool(((peaks == 0) | ((peaks > _SMALLEST_SAFE) & (peaks < 1 / _SMALLEST_SAFE))).all())
-        self._packed: dict[np.dtype[Any], tuple[Array, Array]] = {}
+        self._layouts: dict[np.dtype[Any], tuple[int, Array, Array, tuple[float, float]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._weight, self._bias)  # a layout suits only the CPU that it was made for
+
+    @cached_property
+    def fits_float32(self) -> bool:
+        peaks = np.maximum(np.abs(self._weight).max(axis=0), np.abs(self._bias))
+        return bool(((peaks == 0) | ((peaks > _SMALLEST_SAFE) & (peaks < 1 / _SMALLEST_SAFE))).all())
+
+    def _for_float32(self, weight_and_bias: Array) -> tuple[Array, tuple[float, float]]:
+        """Return the matrix to multiply by, and the floors under which `product.multiply` doubts a row."""
+        return weight_and_bias, (_SMALLEST_SAFE, 0.0)
 
     def apply(self, matrix: Array, dtype: np.dtype[Any], doubtful: Array) -> Array:
-        """Return the mapped rows, NaN if not finite. Mark in `doubtful` those that float32 may have spoiled."""
-        if dtype not in self._packed:
-            self._packed[dtype] = product.pack(np.vstack([self._weight, self._bias]), dtype)
+        """Return the mapped rows. Float32 marks in `doubtful` those it may have spoiled; float64 makes those NaN."""
+        if dtype not in self._layouts:
+            stacked = np.vstack([self._weight, self._bias])
+            stacked, floors = self._for_float32(stacked) if dtype == _SINGLE else (stacked, (0.0, 0.0))
+            self._layouts[dtype] = stacked.shape[1], *product.pack(stacked, dtype), floors
+        width, panels, zero_rows, floors = self._layouts[dtype]
         if matrix.dtype != dtype:
             matrix, stored = np.empty(matrix.shape, dtype), matrix
             product.convert(matrix, loadable(stored))
-        mapped = np.empty((len(matrix), self.width), dtype)
-        floors = (_SMALLEST_SAFE if dtype == _SINGLE else 0.0, 0.0)
-        if product.multiply(mapped, doubtful, frozen(matrix), *self._packed[dtype], floors) and dtype == _DOUBLE:
+        mapped = np.empty((len(matrix), width), dtype)
+        if product.multiply(mapped, doubtful, frozen(matrix), panels, zero_rows, floors) and dtype == _DOUBLE:
             mapped[~np.isfinite(mapped).all(axis=1)] = np.nan
         return mapped
+
+    def in_float64(self, matrix: Array) -> Array:
+        return self.apply(matrix, _DOUBLE, np.zeros(len(matrix), bool))
+
+
+class AnglePreservingMap(LinearMap):
+    """The same map up to a rotation, which is all that a cosine needs.
+
+    Any matrix is L @ Q, for a triangular L and a Q that keeps lengths and angles. Multiplying by L is half the work.
+    """
+
+    def _for_float32(self, weight_and_bias: Array) -> tuple[Array, tuple[float, float]]:
+        if self.depth in _TRIANGULAR_WIDTHS and 2 * self.width >= self.depth:
+            weight_and_bias = np.linalg.qr(weight_and_bias.T.astype(np.float64), mode="r").T
+        weight_peak, bias_peak = (float(np.abs(part).max()) for part in (self._weight, self._bias))
+        return weight_and_bias, (_SMALLEST_SAFE + _MOST_CANCELLATION * bias_peak, _MOST_CANCELLATION * weight_peak)
+
+
+def keep(out: Array, mapped: Array) -> None:
+    """The `finish` whose result is the mapped rows."""
+    with np.errstate(over="ignore", under="ignore"):
+        out[:] = mapped
 
 
 def fill_mapped(
@@ -53,7 +92,7 @@ def fill_mapped(
     The products are in `dtype`. Rows that leave float32's range are done again in float64.
     """
     used = [linear for linear in maps if linear is not None]
-    if not all(linear.fits_float32 for linear in used):
+    if dtype == _SINGLE and not all(linear.fits_float32 for linear in used):
         dtype = _DOUBLE
     step = _TILE_BYTES // (max(max(linear.depth, linear.width) for linear in used) * dtype.itemsize)
     step = max(_LEAST_TILE_ROWS, step - step % product.TILE_ROWS)

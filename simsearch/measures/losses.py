@@ -3,14 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from simsearch.errors import require_choice
-from simsearch.kernels import rowwise
+from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.measures.base import Measure
 from simsearch.options import finite_number
 
 Distance: TypeAlias = Literal["cosine", "euclidean", "manhattan"]
+
+
+def _pair_and_labels(a: Array, b: Array, similar: Array) -> tuple[Array, Array, Array]:
+    return loadable(a), loadable(b), loadable(similar.view(np.uint8).reshape(1, -1))
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,8 @@ class CosineEmbeddingLoss(Measure):
         object.__setattr__(self, "margin", finite_number("margin", self.margin))
 
     def fill(self, out: Array, *operands: Array) -> None:
-        a, b, similar = map(loadable, operands)
-        rowwise.cosine_embedding_loss(out, a, b, similar, self.margin)
+        a, b, similar = _pair_and_labels(*operands)
+        scores.cosine_embedding_loss(out[None], a, b, similar, self.margin)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class _DistanceLoss(Measure):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "margin", finite_number("margin", self.margin))
-        require_choice("distance", self.distance, rowwise.DISTANCES)
+        require_choice("distance", self.distance, scores.DISTANCES)
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,8 @@ class ContrastiveLoss(_DistanceLoss):
     labelled = True
 
     def fill(self, out: Array, *operands: Array) -> None:
-        a, b, similar = map(loadable, operands)
-        rowwise.contrastive_loss(out, a, b, similar, rowwise.DISTANCES.index(self.distance), self.margin)
+        a, b, similar = _pair_and_labels(*operands)
+        scores.contrastive_loss(out[None], a, b, similar, scores.DISTANCES.index(self.distance), self.margin)
 
 
 @dataclass(frozen=True)
@@ -77,4 +83,4 @@ class TripletLoss(_DistanceLoss):
 
     def fill(self, out: Array, *operands: Array) -> None:
         anchor, positive, negative = map(loadable, operands)
-        rowwise.triplet_loss(out, anchor, positive, negative, rowwise.DISTANCES.index(self.distance), self.margin)
+        scores.triplet_loss(out[None], anchor, positive, negative, scores.DISTANCES.index(self.distance), self.margin)

@@ -1,36 +1,92 @@
 """Functions of one vector. They are run as measures of a single operand."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from simsearch import parallel
+from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
-from simsearch.measures.base import Measure, require_widths
-from simsearch.measures.linear import LinearMap, fill_mapped
+from simsearch.kernels.lanes import loadable
+from simsearch.measures.base import Measure, require_widths, rows_by_widths
+from simsearch.measures.linear import LinearMap, fill_mapped, keep
 from simsearch.measures.weights import read_weight_and_bias
-from simsearch.vectors.base import VectorType
+from simsearch.vectors.arrow import ArrowVectors
+from simsearch.vectors.base import VectorType, block_spans, score_dtype
+from simsearch.vectors.results import allocate, lists_to_arrow
 
 
-def _copy(out: Array, mapped: Array) -> None:
-    with np.errstate(over="ignore", under="ignore"):
-        out[:] = mapped
+class Norm(Measure):
+    vector_operands = ("vectors",)
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        scores.norm(out[None], loadable(operands[0]))
+
+
+@dataclass(frozen=True)
+class Normalize(Measure):
+    """x / |x|, for a column whose type tells the width."""
+
+    width: int
+    vector_operands = ("vectors",)
+    undefined_together = True
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    def fill(self, out: Array, *operands: Array) -> None:
+        scores.normalize(out, loadable(operands[0]))
+
+
+def normalize_lists(vectors: ArrowVectors) -> pa.ChunkedArray:
+    """Return x / |x| for a List column, whose rows each keep their own width."""
+    dtype = score_dtype([vectors.type])
+
+    def normalize(span: tuple[int, int]) -> pa.Array:
+        block = vectors.block(*span)
+        parts, places, done = (
+            [lists_to_arrow(np.empty(0, dtype), np.zeros(1, np.int64))],
+            np.full(span[1] - span[0], -1),
+            0,
+        )
+        for rows in rows_by_widths([block], np.ones(len(places), bool) if block.valid is None else block.valid):
+            matrix = block.take(rows)
+            units = allocate(matrix.shape, dtype)
+            scores.normalize(units, loadable(matrix))
+            parts.append(lists_to_arrow(units.reshape(-1), np.arange(len(rows) + 1) * units.shape[1]))
+            places[rows] = np.where(np.isnan(units[:, 0]), -1, done + np.arange(len(rows)))
+            done += len(rows)
+        if len(parts) == 2 and places.min() >= 0:
+            return parts[1]
+        return pa.concat_arrays(parts).take(pa.array(places, mask=places < 0))
+
+    pieces = parallel.run(normalize, block_spans([vectors], vectors.rows))
+    return pa.chunked_array(pieces, pa.large_list(pa.from_numpy_dtype(dtype)))
 
 
 class Project(Measure):
     """x @ weight + bias."""
 
     vector_operands = ("vectors",)
+    undefined_together = True
 
     def __init__(self, weight: Any, bias: Any = None) -> None:
-        self.map = LinearMap(*read_weight_and_bias(weight, bias))
+        self._map = LinearMap(*read_weight_and_bias(weight, bias))
 
     @property
     def score_shape(self) -> tuple[int, ...]:
-        return (self.map.width,)
+        return (self._map.width,)
+
+    @property
+    def multiplications(self) -> int:
+        return self._map.depth * self._map.width
 
     def check_widths(self, types: Sequence[VectorType]) -> None:
-        require_widths("the weight", types, [self.map.depth])
+        require_widths("the projection", types, [self._map.depth])
 
     def fill(self, out: Array, *operands: Array) -> None:
-        fill_mapped(out, operands, [self.map], _copy, out.dtype)
+        fill_mapped(out, operands, [self._map], keep, out.dtype)

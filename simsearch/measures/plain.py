@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from simsearch.kernels import rowwise
+from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.measures.base import Measure
 from simsearch.options import finite_number
 
 
+class _Plain(Measure):
+    takes_any_width = True
+
+
 @dataclass(frozen=True)
-class Cosine(Measure):
+class Cosine(_Plain):
     """a·b / (|a| |b|), in [-1, 1]. Undefined for a zero vector.
 
     >>> Cosine()([3, 4], [4, 3])
@@ -19,11 +23,11 @@ class Cosine(Measure):
     """
 
     def fill(self, out: Array, *operands: Array) -> None:
-        rowwise.cosine(out, *map(loadable, operands))
+        scores.cosine(out[None], *map(loadable, operands))
 
 
 @dataclass(frozen=True)
-class Dot(Measure):
+class Dot(_Plain):
     """a·b, divided by √d if `scale` is True, or multiplied by `scale` if it is a number.
 
     >>> Dot(scale=True)([1, 1, 1, 1], [1, 2, 3, 4])
@@ -45,11 +49,11 @@ class Dot(Measure):
     def fill(self, out: Array, *operands: Array) -> None:
         a, b = map(loadable, operands)
         factor = 1 / math.sqrt(a.shape[1]) if self.scale is True else 1.0 if self.scale is False else self.scale
-        rowwise.dot(out, a, b, factor)
+        scores.dot(out[None], a, b, factor)
 
 
 @dataclass(frozen=True)
-class Euclidean(Measure):
+class Euclidean(_Plain):
     """The straight-line distance |a - b|.
 
     >>> Euclidean()([0, 0], [3, 4])
@@ -59,11 +63,11 @@ class Euclidean(Measure):
     higher_is_closer = False
 
     def fill(self, out: Array, *operands: Array) -> None:
-        rowwise.euclidean(out, *map(loadable, operands))
+        scores.euclidean(out[None], *map(loadable, operands))
 
 
 @dataclass(frozen=True)
-class Manhattan(Measure):
+class Manhattan(_Plain):
     """The sum of absolute differences.
 
     >>> Manhattan()([0, 0], [3, 4])
@@ -73,4 +77,4 @@ class Manhattan(Measure):
     higher_is_closer = False
 
     def fill(self, out: Array, *operands: Array) -> None:
-        rowwise.manhattan(out, *map(loadable, operands))
+        scores.manhattan(out[None], *map(loadable, operands))

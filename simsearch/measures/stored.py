@@ -99,7 +99,9 @@ INNER_PREFIX = "internal_similarity"
 
 
 def _kinds() -> dict[str, Any]:
-    own = [kind for kind in Learned.__subclasses__() if kind.__module__.startswith("simsearch.")]
+    from simsearch.measures import learned  # which imports this module
+
+    own = [kind for kind in Learned.__subclasses__() if kind.__module__ == learned.__name__]
     return {kind.__name__: kind for kind in (plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, *own)}
 
 

@@ -1,13 +1,15 @@
 """Vectors along the last axis of an array."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
-from simsearch.vectors.arrow import ArrowVectors, is_arrow, no_vectors
+from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow, no_vectors
 from simsearch.vectors.base import Block, Vectors, VectorType
 
 
@@ -21,7 +23,11 @@ def as_numbers(name: str, value: Any) -> Array:
     try:
         array = np.asarray(value)
         if array.dtype == object:
-            array = np.array(array.tolist(), np.float64)
+            array = np.array(array.tolist())  # unpacks rows that are arrays
+        if array.dtype == object:
+            if any(isinstance(element, str | bytes) for element in array.flat):
+                raise TypeError("found text")
+            array = array.astype(np.float64)
     except (ValueError, TypeError) as error:
         raise SchemaError(f"{name} should be numbers in rows of one width: {error}") from None
     return array
@@ -67,7 +73,14 @@ def as_vectors(name: str, value: Any) -> ArrowVectors | ArrayVectors:
     """Read a column of vectors (Polars, Arrow, pandas), or else an array."""
     if is_arrow(value) and len(getattr(value, "shape", (0,))) == 1:
         try:
-            return ArrowVectors(name, value)
-        except SchemaError:
-            pass  # a flat column of numbers is a single vector
-    return ArrayVectors(name, value)
+            column = as_chunked(value)
+        except pa.ArrowException as error:
+            raise no_vectors(name, error) from None
+        is_one_vector = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+        return ArrayVectors(name, column) if is_one_vector else ArrowVectors(name, column)
+    try:
+        return ArrayVectors(name, value)
+    except SchemaError as error:
+        with suppress(pa.ArrowException, SchemaError, TypeError, OverflowError):
+            return ArrowVectors(name, pa.array(value))  # some rows are None or empty, or they differ in width
+        raise error

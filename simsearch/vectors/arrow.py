@@ -1,6 +1,7 @@
-"""Vectors in Arrow columns, and results back into Arrow."""
+"""Vectors in Arrow columns."""
 
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ _NUMBERS = ["float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("
 _ELEMENTS = {getattr(pa, name)().id: np.dtype(name) for name in _NUMBERS} | {pa.null().id: np.dtype(np.float32)}
 _LISTS = (pa.FixedSizeListType, pa.ListType, pa.LargeListType)
 # Chunks under this size cost more to visit one by one than to copy together.
-_SMALL_CHUNK_BYTES = COPY_BYTES // 4
+_SMALL_CHUNK_BYTES = 256 << 10
 
 
 def is_arrow(value: object) -> bool:
@@ -45,41 +46,49 @@ def vector_type(name: str, arrow_type: pa.DataType) -> VectorType:
     return VectorType(name, _ELEMENTS[storage.value_type.id], width)
 
 
-def valid_rows(array: pa.Array) -> Array | None:
-    if not array.null_count:
-        return None
-    if pa.types.is_null(array.type):
-        return np.zeros(len(array), bool)
+def bits(array: pa.Array, buffer: int) -> Array:
+    """Unpack an array's stretch of one of its bitmaps."""
     first_byte, first_bit = divmod(array.offset, 8)
-    bitmap = np.frombuffer(array.buffers()[0], np.uint8, offset=first_byte)
+    bitmap = np.frombuffer(array.buffers()[buffer], np.uint8, offset=first_byte)
     return np.unpackbits(bitmap, count=first_bit + len(array), bitorder="little")[first_bit:].view(bool)
 
 
-def _contiguous(piece: pa.ChunkedArray) -> pa.Array:
-    array = piece.chunk(0) if piece.num_chunks == 1 else pa.concat_arrays(piece.chunks)
+def valid_rows(array: pa.Array) -> Array | None:
+    if not array.null_count:
+        return None
+    return np.zeros(len(array), bool) if pa.types.is_null(array.type) else bits(array, 0)
+
+
+def numbers_of(array: pa.Array) -> Array:
+    """View a flat array's numbers. What lies under a null is arbitrary."""
+    dtype = _ELEMENTS[array.type.id]
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def contiguous(piece: pa.ChunkedArray) -> pa.Array:
+    array = piece.chunk(0) if piece.num_chunks == 1 else piece.combine_chunks()
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
 class ArrowVectors(Vectors):
-    def __init__(self, name: str, column: Any) -> None:
+    def __init__(self, name: str, column: Any, known_type: VectorType | None = None) -> None:
         self.column = as_chunked(column)
-        self.type = vector_type(name, self.column.type)
+        self.type = known_type or vector_type(name, self.column.type)
         self.rows = len(self.column)
-        self.row_bytes = (self.type.width or self._mean_width()) * self.type.dtype.itemsize
+        if self.type.width is None:
+            self.row_bytes = max(1, self.column.nbytes // max(1, self.rows))
+        else:
+            self.row_bytes = max(1, self.type.width * self.type.dtype.itemsize)
         chunk_count = self.column.num_chunks
-        self._small_chunks = chunk_count > 1 and self.rows * self.row_bytes < chunk_count * _SMALL_CHUNK_BYTES
-        self.copies = self._small_chunks or (self.type.width is None and self.column.null_count > 0)
-
-    def _mean_width(self) -> int:
-        return max(1, self.column.nbytes // (self.type.dtype.itemsize * max(1, self.rows)))
+        self.copies = chunk_count > 1 and self.rows * self.row_bytes < chunk_count * _SMALL_CHUNK_BYTES
+        self._only_chunk = contiguous(self.column) if chunk_count == 1 else None
 
     @cached_property
     def _chunk_ends(self) -> list[int]:
-        ends: list[int] = np.cumsum([len(chunk) for chunk in self.column.chunks]).tolist()
-        return ends
+        return list(accumulate(map(len, self.column.chunks)))
 
     def edges(self) -> list[int]:
-        return [] if self.column.num_chunks < 2 or self._small_chunks else self._chunk_ends
+        return [] if self._only_chunk is not None or self.copies else self._chunk_ends
 
     def first_width(self) -> int | None:
         if self.type.width is not None:
@@ -93,14 +102,15 @@ class ArrowVectors(Vectors):
         return None
 
     def block(self, start: int, stop: int) -> Block | RaggedBlock:
-        array, rows = _contiguous(self.column.slice(start, stop - start)), stop - start
+        rows, array, width = stop - start, self._only_chunk, self.type.width
+        if array is None:
+            array = contiguous(self.column.slice(start, rows))
+        elif rows < self.rows:
+            array = array.slice(start, rows)
         if array.null_count == rows or not len(elements := array.values) or pa.types.is_null(elements.type):
             return Block(np.zeros((rows, 0), self.type.dtype), np.zeros(rows, bool))
 
-        # `values` ignores the array's slice, and may be a slice itself.
-        bitmap, numbers = elements.buffers()
-        values = np.frombuffer(numbers, self.type.dtype, len(elements), elements.offset * self.type.dtype.itemsize)
-        valid, width = valid_rows(array), self.type.width
+        values, valid = numbers_of(elements), valid_rows(array)  # `values` ignores the array's slice
         if width is None:
             offsets = array.offsets.to_numpy().astype(np.int64, copy=False)
         elif elements.null_count:
@@ -111,30 +121,8 @@ class ArrowVectors(Vectors):
         starts, widths = offsets[:-1], offsets[1:] - offsets[:-1]
         valid = widths > 0 if valid is None else valid & (widths > 0)
         if elements.null_count:
-            clear_rows_with_nulls(valid, frozen(np.frombuffer(bitmap, np.uint8)), starts + elements.offset, widths)
-        return _block_of_lists(RaggedBlock(values, starts, widths, valid), valid)
-
-
-def _block_of_lists(lists: RaggedBlock, valid: Array) -> Block | RaggedBlock:
-    """Return a view where the rows are evenly spaced, else a copy if the valid ones share a width."""
-    rows, example = len(valid), int(valid.argmax())
-    if not valid[example]:
-        return Block(np.zeros((rows, 0), lists.values.dtype), valid)
-    width = int(lists.widths[example])
-    differs = lists.widths != width
-    if not differs.any():
-        matrix = lists.values[lists.starts[0] : lists.starts[0] + rows * width].reshape(rows, width)
-        return Block(matrix, None if valid.all() else valid)
-    if (differs & valid).any():
-        return lists
-    return Block(lists.take(np.where(valid, np.arange(rows), example)), valid)
-
-
-def _bitmap(missing: Array) -> pa.Buffer | None:
-    return pa.py_buffer(np.packbits(~missing, bitorder="little")) if missing.any() else None
-
-
-def scores_to_arrow(scores: Array) -> pa.Array:
-    """Wrap float scores without copying them. NaN becomes null."""
-    arrow_type = pa.from_numpy_dtype(scores.dtype)
-    return pa.Array.from_buffers(arrow_type, len(scores), [_bitmap(np.isnan(scores)), pa.py_buffer(scores)])
+            bitmap = frozen(np.frombuffer(elements.buffers()[0], np.uint8))
+            clear_rows_with_nulls(valid, bitmap, starts + elements.offset, widths)
+        if (widths != widths[0]).any():
+            return RaggedBlock(values, starts, widths, valid)
+        return Block(values[offsets[0] : offsets[-1]].reshape(rows, widths[0]), None if valid.all() else valid)

@@ -6,16 +6,16 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from simsearch import parallel
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
 
 # A view costs nothing, so it can be long enough to hide Python's overhead. A copy should stay in the cache.
-VIEW_BYTES, COPY_BYTES = 16 << 20, 1 << 20
+VIEW_BYTES, COPY_BYTES = 32 << 20, 2 << 20
 MOST_BLOCK_ROWS = 1 << 17
-WORTH_A_THREAD_BYTES = 3 << 20
+WORTH_A_THREAD_BYTES = 4 << 20
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class VectorType(NamedTuple):
@@ -30,7 +30,7 @@ class VectorType(NamedTuple):
 def score_dtype(types: Sequence[VectorType]) -> np.dtype[Any]:
     """Return float64 if a column is float64, else float32. Constants count only when there is no column."""
     deciding = [vector_type for vector_type in types if not vector_type.constant] or types
-    return np.dtype(np.float64 if any(vector_type.dtype == np.float64 for vector_type in deciding) else np.float32)
+    return _FLOAT64 if any(vector_type.dtype == _FLOAT64 for vector_type in deciding) else _FLOAT32
 
 
 class Block(NamedTuple):
@@ -44,21 +44,29 @@ class Block(NamedTuple):
         return np.broadcast_to(self.matrix.shape[1], len(self.matrix))
 
     def take(self, rows: Array) -> Array:
-        return self.matrix[rows] if len(self.matrix) > 1 else self.matrix
+        """Return ascending rows as a matrix. A block of one row stands for all."""
+        if len(self.matrix) == 1:
+            return self.matrix
+        is_run = rows[-1] - rows[0] == len(rows) - 1
+        return self.matrix[rows[0] : rows[-1] + 1] if is_run else self.matrix.take(rows, axis=0)
 
 
 class RaggedBlock(NamedTuple):
-    """Rows of a List column that differ in width."""
+    """Rows of a List column that are not evenly spaced, because some are null or differ in width."""
 
     values: Array
     starts: Array
     widths: Array
-    valid: Array | None
+    valid: Array
 
     def take(self, rows: Array) -> Array:
         """Return valid rows that share a width, as a matrix."""
-        matrix: Array = sliding_window_view(self.values, int(self.widths[rows[0]]))[self.starts[rows]]
-        return matrix
+        starts, width, values = self.starts[rows], int(self.widths[rows[0]]), self.values
+        first, steps = int(starts[0]), (values.itemsize, values.itemsize)
+        if (starts[1:] - starts[:-1] == width).all():
+            return values[first : first + len(rows) * width].reshape(-1, width)
+        windows: Array = np.ndarray((len(values) - width + 1, width), values.dtype, values, strides=steps)[starts]
+        return windows
 
 
 class Vectors(ABC):
@@ -81,26 +89,40 @@ class Vectors(ABC):
         """Return the width of the first vector; None if the column holds none, and its type does not say."""
         return self.type.width
 
-    def block_of_width(self, start: int, stop: int, width: int) -> Block:
+    def block_of_width(self, start: int, stop: int, width: int, *, first_row: int | None = 0) -> Block:
         """Like `block`, for callers that need one width throughout."""
         block = self.block(start, stop)
         if isinstance(block, Block) and block.matrix.shape[1] == width:
             return block
-        wrong = np.flatnonzero((block.widths != width) & (True if block.valid is None else block.valid))
-        if len(wrong):
-            found = f"{block.widths[wrong[0]]} at row {start + wrong[0]}"
+        valid = np.ones(stop - start, bool) if block.valid is None else block.valid
+        if len(wrong := np.flatnonzero(valid & (block.widths != width))):
+            found = f"{block.widths[wrong[0]]}{at_row(first_row, start + wrong[0])}"
             raise SchemaError(f"{self.type.name} should hold vectors of width {width}; found {found}")
-        return Block(np.zeros((stop - start, width), self.type.dtype), np.zeros(stop - start, bool))
+        if not valid.any():
+            return Block(np.zeros((stop - start, width), self.type.dtype), valid)
+        return Block(block.take(np.where(valid, np.arange(stop - start), valid.argmax())), valid)
 
 
-def block_spans(columns: Sequence[Vectors], rows: int) -> list[tuple[int, int]]:
-    """Cut `rows` rows of these columns into the (start, stop) of blocks, which make good tasks for the pool."""
+def at_row(first_row: int | None, row: int) -> str:
+    """Name a row for an error message, if it is known where the batch starts."""
+    return "" if first_row is None else f" at row {first_row + row}"
+
+
+def block_spans(columns: Sequence[Vectors], rows: int, cost: int = 0) -> list[tuple[int, int]]:
+    """Cut `rows` rows of these columns into the (start, stop) of blocks, which make good tasks for the pool.
+
+    `cost` is how many bytes could be read in the time that one row takes, for work that is more than reading.
+    """
     whole = [column for column in columns if column.rows == rows]
-    row_bytes = max(1, sum(column.row_bytes for column in whole))
+    row_bytes = max(1, sum([column.row_bytes for column in whole]))
+    inner_edges = [edge for column in whole for edge in column.edges()]
+    worth_a_thread = max(WORTH_A_THREAD_BYTES // max(row_bytes, cost, 128), 1)
+    if 0 < rows <= worth_a_thread and not inner_edges:
+        return [(0, rows)]
     limit = COPY_BYTES if any(column.copies for column in whole) else VIEW_BYTES
-    share = max(WORTH_A_THREAD_BYTES // max(row_bytes, 256), -(-rows // parallel.thread_count()))
+    share = max(worth_a_thread, -(-rows // parallel.thread_count()))
     most = max(1, min(limit // row_bytes, MOST_BLOCK_ROWS, share))
-    edges = sorted({0, rows}.union(*[column.edges() for column in whole]))
+    edges = sorted({0, rows, *inner_edges})
     return [
         (edge + start, edge + stop)
         for edge, next_edge in pairwise(edges)

@@ -9,8 +9,8 @@ import pyarrow as pa
 from simsearch.errors import DataError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.vectors.arrays import as_numbers
-from simsearch.vectors.arrow import as_chunked, is_arrow, valid_rows
-from simsearch.vectors.base import Block, Vectors, VectorType
+from simsearch.vectors.arrow import as_chunked, bits, contiguous, is_arrow, numbers_of, valid_rows
+from simsearch.vectors.base import Block, Vectors, VectorType, at_row
 
 _EXPECTED = "should hold labels (1 or true for similar; -1, 0 or false for dissimilar)"
 
@@ -20,11 +20,6 @@ def label_type(name: str, arrow_type: pa.DataType) -> VectorType:
     if not any(is_kind(arrow_type) for is_kind in kinds):
         raise SchemaError(f"{name} {_EXPECTED}; found {arrow_type}")
     return VectorType(name, np.dtype(bool), 1)
-
-
-def at_row(first_row: int | None, row: int) -> str:
-    """Name a row for an error message, if it is known where the batch starts."""
-    return "" if first_row is None else f" at row {first_row + row}"
 
 
 class Labels(Vectors):
@@ -51,17 +46,24 @@ class Labels(Vectors):
     def broadcast_to(self, shape: tuple[int, ...]) -> "Labels":
         if self.rows in (1, math.prod(shape)):
             return self
-        return Labels(self.type.name, np.broadcast_to(as_numbers("", self._values).reshape(self.shape), shape))
+        numbers, valid = self._numbers(0, self.rows)
+        numbers = numbers if valid is None else np.where(valid, numbers, np.nan)
+        return Labels(self.type.name, np.broadcast_to(numbers.reshape(self.shape), shape))
 
     def _numbers(self, start: int, stop: int) -> tuple[Array, Array | None]:
         values = self._values[start:stop]
         if isinstance(values, np.ndarray):
             return values, values == values if values.dtype.kind == "f" else None
-        array = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-        return as_numbers(self.type.name, array.to_numpy(zero_copy_only=False)), valid_rows(array)
+        array = contiguous(values)
+        valid = valid_rows(array)
+        if array.null_count == len(array):
+            return np.zeros(len(array), bool), valid
+        return bits(array, 1) if pa.types.is_boolean(array.type) else numbers_of(array), valid
 
     def block(self, start: int, stop: int) -> Block:
         numbers, valid = self._numbers(start, stop)
+        if numbers.dtype == bool:
+            return Block(np.ascontiguousarray(numbers).reshape(-1, 1), valid)
         similar = numbers == 1
         known = similar | (numbers == 0) | (numbers == -1)
         if valid is not None:
@@ -73,8 +75,12 @@ class Labels(Vectors):
 
     def require_one_convention(self) -> None:
         """Refuse both 0 and -1, since one of them then means something other than dissimilar."""
-        numbers, _valid = self._numbers(0, self.rows)
+        numbers, valid = self._numbers(0, self.rows)
+        if numbers.dtype.kind in "bu":
+            return
         zeros, minus_ones = numbers == 0, numbers == -1
+        if valid is not None:
+            zeros, minus_ones = zeros & valid, minus_ones & valid
         if zeros.any() and minus_ones.any():
             raise DataError(
                 f"{self.type.name} holds both 0 (row {zeros.argmax()}) and -1 (row {minus_ones.argmax()}); "

@@ -271,11 +271,11 @@ def _unchanged(columns: Sequence[pl.Series]) -> pl.Series:
     return columns[0]
 
 
-def parse(cells: Any, *, dtype: Any = None, width: int | None = None) -> pl.Expr:
+def parse(cells: Any, *, dtype: Any = None, width: int | None = None, first_row: int = 0) -> pl.Expr:
     if dtype is not None:
         require_choice("dtype", dtype, (pl.Float32, pl.Float64))
     if width is not None:
         width = whole_number("width", width)
     column = pl.col(cells) if isinstance(cells, str) else cells if isinstance(cells, pl.Expr) else pl.lit(cells)
-    rows = column.is_null().cum_count() - 1
+    rows = column.is_null().cum_count().cast(pl.Int64) + (first_row - 1)
     return elementwise([column, rows], _ParsePlanner(dtype, width))

@@ -67,11 +67,11 @@ def stored_vector_columns(schema: pl.Schema) -> list[str]:
     return [name for name, dtype in schema.items() if is_vector(dtype) or is_spark_vector(dtype)]
 
 
-def with_vectors(frame: pl.LazyFrame, names: Collection[str]) -> pl.LazyFrame:
+def with_vectors(frame: pl.LazyFrame, names: Collection[str], first_row: int = 0) -> pl.LazyFrame:
     """Convert these columns, unless they hold vectors already."""
     schema = frame.collect_schema()
     for name in names:
         if not can_parse(schema[name]):
             raise SchemaError(f"column {name!r} should hold vectors; found {schema[name]}")
-    parsed = [parse(column(name)) for name in dict.fromkeys(names) if not is_vector(schema[name])]
+    parsed = [parse(column(name), first_row=first_row) for name in dict.fromkeys(names) if not is_vector(schema[name])]
     return frame.with_columns(parsed) if parsed else frame

@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +23,15 @@ _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2 << 20, 200
 _VECTOR = re.compile(r"\[[^][\"]*+\]|\{[^{}\"]*+\}")
 _NUMBERS_IN_BRACKETS = re.compile(r"\s*[\[{]\s*-?\d[^,\s]*[,\s]")
 _LONE_CELLS = re.compile(r'(?:(?:"[^"\n]*+"|[^,;\t\n]*+)[,;\t]*+\n)*+')
-_SNIFF = """select SkipRows, len(Columns) from sniff_csv(
-    ?, delim=?, ignore_errors=?, quote='"', escape='"', comment='', strict_mode=false, all_varchar=true)"""
+_SNIFF = """select SkipRows, len(Columns) from sniff_csv($file, delim=$separator, quote=$quote, escape=$quote,
+    strict_mode=$strict, ignore_errors=$ragged, comment='', all_varchar=true)"""
+# From the strictest reading on. Many tab-separated files quote nothing; a ragged row is for the reader to name.
+_READINGS = [('"', True, False), ("", True, False), ('"', False, False), ('"', False, True)]
 
 
 class Layout(NamedTuple):
     separator: str
+    quote: str
     skip_rows: int  # lines above the header
     encoding: str
 
@@ -39,9 +43,9 @@ def _sample(file: str, encoding: str) -> str:
     if "\0" in head[:4]:
         raise UnicodeError  # UTF-16 without a byte-order mark decodes as UTF-8
     lines = _VECTOR.sub("v", head).split("\n")
-    lines = lines[: -1 if len(head) == _SAMPLE_CHARACTERS else None][:_SAMPLE_LINES]
-    sample = "".join(f"{line if line.strip(' ') else ''}\n" for line in lines)
-    while sample.count('"') % 2 and len(lines) == _SAMPLE_LINES:  # the sample ends inside a quoted cell
+    is_cut = len(head) == _SAMPLE_CHARACTERS or len(lines) > _SAMPLE_LINES
+    sample = "".join(f"{line if line.strip(' ') else ''}\n" for line in lines[: -1 if is_cut else None][:_SAMPLE_LINES])
+    while is_cut and sample.count('"') % 2:  # it ends inside a quoted cell
         sample = sample[: sample.rfind("\n", 0, sample.rfind('"')) + 1]
     top = _LONE_CELLS.match(sample).end()  # type: ignore[union-attr]
     return re.sub(r"(?<![,;\t])[,;\t]++\n", "\n", sample[:top]) + sample[top:]
@@ -55,16 +59,17 @@ def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None
     separators = [separator for separator in dict.fromkeys(usual_separator + ",;\t|") if separator in sample]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
         (copy := Path(folder, "sample.csv")).write_text(sample, "utf-8", newline="")
-        for allow_ragged in (False, True):  # a ragged row is for the reader to name
-            fits = []
-            for separator in separators:
+        fits = []
+        for separator in separators:
+            for quote, strict, ragged in _READINGS:
+                asked = {"file": str(copy), "separator": separator, "quote": quote, "strict": strict, "ragged": ragged}
                 with suppress(duckdb.Error):
-                    [(skipped, columns)] = database.execute(_SNIFF, [str(copy), separator, allow_ragged]).fetchall()
-                    fits += [(skipped, -columns, separator)] if columns > 1 else []
-            if fits:
-                skipped, _columns, separator = min(fits, key=lambda fit: fit[:2])
-                return Layout(separator, skipped if skip_rows is None else skip_rows, encoding)
-    return Layout(usual_separator, skip_rows or 0, encoding)
+                    [(skipped, columns)] = database.execute(_SNIFF, asked).fetchall()
+                    if columns > 1 and (quote or separator == "\t"):
+                        layout = Layout(separator, quote, skipped if skip_rows is None else skip_rows, encoding)
+                        fits.append(((ragged, skipped, -columns), layout))
+                        break
+    return min(fits, key=itemgetter(0))[1] if fits else Layout(usual_separator, '"', skip_rows or 0, encoding)
 
 
 def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
@@ -89,7 +94,10 @@ def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
                     encoding=layout.encoding,
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=judge
+                    delimiter=layout.separator,
+                    quote_char=layout.quote or False,
+                    newlines_in_values=True,
+                    invalid_row_handler=judge,
                 ),
                 pyarrow.csv.ConvertOptions(
                     default_column_type=pa.string(),
@@ -124,6 +132,16 @@ def _rows(file: str, layout: Layout) -> Iterator[pl.DataFrame]:
         yield frame.filter(pl.any_horizontal(pl.all().str.contains(r"\S")))
 
 
+def _check_quotes(file: str, rows: pl.DataFrame, separator: str) -> None:
+    """Where vectors need no quotes, a stray one in the last column swallows the next rows without any other sign."""
+    vector = r"\[ ?-?\d+\.\d*[^\]\n]*\]"
+    cells = rows.to_series(-1).alias("cells")
+    swallowed = cells.str.contains(rf"\n(?:[^\n]*[{separator}])?{vector}[{separator}]")
+    if swallowed.any():
+        start = excerpt('"' + cells.filter(swallowed)[0][:30])
+        raise StorageError(f"{file}: the quote at {start} is not closed, so that cell holds later rows; remove it")
+
+
 def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
     names = [(cell or "").strip() for cell in header]
     if vector := next((name for name in names if _NUMBERS_IN_BRACKETS.match(name)), None):
@@ -155,6 +173,8 @@ def scan_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
                         f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
                         "name it, or if that line is a title, say with skip_rows how many lines lie above the header"
                     )
+            if layout.separator != ",":
+                _check_quotes(file, rows, layout.separator)
             yield rows.select(list(kept)).rename(kept)
 
     return scan_batches(read, pl.Schema(dict.fromkeys(kept.values(), pl.String)))

@@ -82,7 +82,7 @@ def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
 def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
     target, rows = os.fspath(path), _group_rows(frame.collect_schema())
     if kind == "parquet":
-        frame.sink_parquet(target, row_group_size=rows)
+        frame.sink_parquet(target, row_group_size=rows, compression_level=1)  # floats gain nothing from more
     elif kind == "ipc":
         frame.sink_ipc(target, record_batch_size=rows, compat_level=pl.CompatLevel.oldest())
     elif kind == "jsonl":

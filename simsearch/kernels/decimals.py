@@ -92,7 +92,7 @@ def _append_many_digits(text: Array, at: int, end: int, digits: Any) -> tuple[in
 @helper
 def _read_number(text: Array, at: int, end: int, powers: Array) -> tuple[int, float]:
     """Return where the number ends, and its value: NaN if there is none, or it needs more care."""
-    negative = np.int64(_byte(text, at, end) == _MINUS)
+    negative = int(_byte(text, at, end) == _MINUS)
     first = at + negative
     at, digits = _append_digits(text, first, end, U(0))
     count, exponent = at - first, 0

@@ -75,6 +75,14 @@ def test_commas_in_the_text_of_a_tab_separated_file(tmp_path):
     assert frame.rows() == [("one, two, three", [1, 2, 3])] * 5
 
 
+def test_stray_quotes_in_a_tab_separated_file_lose_nothing(tmp_path):
+    texts = ['"Hi" there', '"never closed', '5" nail', "plain"]
+    rows = "".join(f"[0.5,1]\t{text}\n" for text in texts)
+    assert read(tmp_path, "emb\ttext\n" + rows, "a.tsv")["text"].to_list() == texts
+    with pytest.raises(ss.StorageError, match=r"never closed.*is not closed"):
+        read(tmp_path, "emb\ttext\n" + "[0.5,1]\tplain\n" * 300 + rows, "a.tsv")
+
+
 def test_what_pandas_writes_for_numpy_cells(tmp_path):
     cells = "".join(f'{row},"{np.arange(40.0) + row}"\n' for row in range(300))
     frame = read(tmp_path, ",emb\n" + cells)

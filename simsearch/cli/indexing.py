@@ -1,0 +1,161 @@
+"""`index build`, `index update`, `index info` and `search`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+
+import typer
+from typer import Argument, Option
+
+import simsearch as ss
+from simsearch.cli.declare import (
+    READING,
+    TABLE,
+    File,
+    Id,
+    K,
+    On,
+    Recall,
+    Threshold,
+    Where,
+    column_option,
+    columns_option,
+    command,
+    given,
+    out_option,
+)
+from simsearch.cli.messages import counted
+from simsearch.errors import OptionError
+
+if TYPE_CHECKING:
+    from simsearch.cli.run import Run
+
+commands = typer.Typer()
+index_commands = typer.Typer()
+commands.add_typer(
+    index_commands,
+    name="index",
+    help="Build, update or describe an index.",
+    epilog="Example: simsearch index build products.parquet --on emb --id sku -o products.index",
+)
+
+IndexPath: TypeAlias = Annotated[str, Argument(metavar="INDEX", help="What `index build` saved.")]
+
+
+@command(index_commands, "index build products.parquet --on emb --id sku -o products.index", READING)
+def build(
+    run: "Run",
+    file: File,
+    out: Annotated[str, out_option("Where to save the index, which is a folder.")],
+    on: On = None,
+    id: Id = None,
+    metric: Annotated[
+        Literal["cosine", "dot"], Option(case_sensitive=False, metavar="NAME", help="cosine or dot.")
+    ] = "cosine",
+    recall: Recall = 1.0,
+    sample: Annotated[
+        str | None, Option(metavar="FILE", help="Typical queries to tune --recall on, if they differ from the rows.")
+    ] = None,
+) -> None:
+    """Index a file's vectors. Its other columns are kept, to filter by and to return."""
+    data = run.read(file)
+    on, id = data.vectors(on), data.column(id)
+    typical = None
+    if sample is not None:
+        queries = run.read(sample)
+        typical = queries.frame([queries.vectors(None, preferred=on)])
+    run.check_index_destination(out)
+    index = ss.Index.build(data.frame(), on, id, metric=metric, recall=recall, sample=typical)
+    index.save(out)
+    run.finish(f"{counted(len(index), 'row')} in the index")
+
+
+@command(index_commands, "index update products.index changed.parquet --remove withdrawn.csv", READING)
+def update(
+    run: "Run",
+    index: IndexPath,
+    file: Annotated[
+        str | None, Argument(metavar="FILE", help="Rows to add. Each replaces the row with its id.")
+    ] = None,
+    on: On = None,
+    remove: Annotated[
+        str | None, Option(metavar="FILE", help="Ids to remove first: the id column, or the file's only column.")
+    ] = None,
+    out: Annotated[str | None, out_option("Save the result here, and leave INDEX as it is.")] = None,
+) -> None:
+    """Add, replace and remove rows."""
+    if file is None and remove is None:
+        raise OptionError("give a file of rows to add, --remove, or both")
+    if out is not None:
+        run.check_index_destination(out)
+    saved = run.read_index(index, to_change=out is None)
+    removed = 0
+    if remove is not None:
+        gone = run.read(remove)
+        name = gone.schema.names()[0] if len(gone.schema) == 1 else saved.index.id or "id"
+        removed = saved.index.remove(gone.frame([gone.like(name, saved.id_type)]).to_series())
+    if file is not None:
+        data = run.read(file)
+        on = data.vectors(on, preferred=saved.index.on)
+        spelling = {data.like(name, dtype): name for name, dtype in saved.schema.items()}
+        (saved.index.add if saved.index.id is None else saved.index.upsert)(data.frame().rename(spelling), on)
+    saved.index.save(index if out is None else out)
+    run.finish(f"{removed:,} removed, {counted(len(saved.index), 'row')} in the index")
+
+
+@command(index_commands, "index info products.index", [])
+def info(run: "Run", index: IndexPath) -> None:
+    """Check an index's files, and describe it. In a pipe the description is JSON."""
+    found = run.read_index(index).index
+    facts = {"rows": len(found)} | {
+        name: getattr(found, name) for name in ("undefined_rows", "width", "metric", "recall", "on", "id")
+    }
+    columns = {name: str(dtype) for name, dtype in found.schema.items()}
+    size = sum(file.stat().st_size for file in Path(index).expanduser().iterdir())
+    if not sys.stdout.isatty():
+        return print(json.dumps(facts | {"columns": columns, "bytes": size}))
+    shown = {name.replace("_", " "): f"{fact:,}" if isinstance(fact, int) else fact for name, fact in facts.items()}
+    shown["recall"] = "exact" if found.recall == 1 else f"{found.recall:.3f}, as measured"
+    shown["id"] = found.id or "row numbers"
+    shown["columns"] = ", ".join(f"{name} ({dtype})" for name, dtype in columns.items()) or "none"
+    shown["size"] = f"{size / 1e6:,.1f} MB"
+    run.report([f"{name:<16}{fact}" for name, fact in shown.items() if fact is not None])
+
+
+@command(commands, "search products.index queries.parquet -k 10 -o hits.parquet", TABLE + READING)
+def search(
+    run: "Run",
+    index: IndexPath,
+    queries: Annotated[str, Argument(metavar="QUERIES", help="A file of vectors; - is JSON Lines on standard input.")],
+    on: On = None,
+    k: K = None,
+    threshold: Threshold = None,
+    where: Where = None,
+    by: Annotated[list[str] | None, columns_option("Match only rows whose keys equal the query's.")] = None,
+    index_by: Annotated[list[str] | None, columns_option("The index's keys, if the names differ.")] = None,
+    columns: Annotated[list[str] | None, columns_option("The index's columns to return too.")] = None,
+    exclude: Annotated[str | None, column_option("Each query's own id, whose row is left out.")] = None,
+    max_hits: Annotated[int | None, Option(metavar="N", help="Refuse a result with more hits than this.")] = None,
+    engine: Annotated[
+        Literal["auto", "int8", "faiss"],
+        Option(case_sensitive=False, metavar="NAME", help="auto, int8 or faiss. The answer is the same."),
+    ] = "auto",
+) -> None:
+    """Find each query's nearest rows: the best 10, unless told otherwise.
+
+    The result has query (its row number, from 0), id, score and rank. To keep the queries' columns, use join.
+    """
+    saved, data = run.read_index(index), run.read(queries)
+    on = data.vectors(on, preferred=saved.index.on)
+    keys, index_keys = data.meet(by, saved, index_by or by)
+    own_id = exclude and data.like(exclude, saved.id_type)
+    options = given(
+        threshold=threshold,
+        where=saved.condition(where),
+        by=keys and dict(zip(keys, index_keys, strict=True)),
+        columns=saved.columns(columns),
+        exclude=own_id,
+        max_hits=max_hits,
+    )
+    run.deliver(saved.index.search(data.frame([on, own_id, *(keys or [])]), k, on=on, engine=engine, **options))

@@ -1,0 +1,200 @@
+"""What a command reads: tables and saved indexes, with the columns that the command line names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import polars as pl
+
+import simsearch as ss
+from simsearch.cli.messages import describe
+from simsearch.errors import DataError, LimitError, OptionError, SchemaError, StorageError, require_columns
+from simsearch.io import cells
+from simsearch.io.batches import scan_batches
+from simsearch.io.columns import column, find_column, stored_vector_columns, text_vector_columns, with_vectors
+from simsearch.io.paths import TEXT_KINDS, is_url, locate
+from simsearch.io.read import scan
+from simsearch.jobs.parquet import ParquetTable, close_cursors
+from simsearch.progress import progress
+
+BLOCK_BYTES = 24 << 20
+
+
+class Source:
+    """Each method that takes a column name returns the source's own spelling of it, and passes None through."""
+
+    path: str
+    name: str  # for messages
+    schema: pl.Schema
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Put the source's name before an error about its contents."""
+        try:
+            yield
+        except (SchemaError, DataError, LimitError, StorageError, pl.exceptions.PolarsError) as error:
+            kind = StorageError if isinstance(error, pl.exceptions.PolarsError) else type(error)
+            message = describe(error).replace(self.path, self.name)
+            raise kind(message if self.name in message else f"{self.name}: {message}") from error
+
+    def column(self, name: str | None) -> Any:
+        with self.blamed():
+            return name if name is None else find_column(name, self.schema)
+
+    def columns(self, names: Sequence[str] | None) -> Any:
+        """Names come as repeated options, or with commas between them."""
+        return names and [
+            self.column(part) for name in names for part in ([name] if name in self.schema else name.split(","))
+        ]
+
+    def like(self, name: str, dtype: pl.DataType) -> str:
+        """Name a column that is to meet one of this type."""
+        return str(self.column(name))
+
+    def meet(self, keys: Sequence[str] | None, other: "Source", other_keys: Sequence[str] | None) -> tuple[Any, Any]:
+        """Name columns that are compared with those of another source."""
+        ours, theirs = self.columns(keys), other.columns(other_keys)
+        if len(ours or []) != len(theirs or []):
+            raise OptionError(f"both sides need as many key columns; found {ours or []} and {theirs or []}")
+        for our, their in zip(ours or [], theirs or [], strict=True):
+            self.like(our, other.schema[their])
+            other.like(their, self.schema[our])
+        return ours, theirs
+
+
+class SavedIndex(Source):
+    def __init__(self, path: str) -> None:
+        self.path = self.name = path
+        self.index = ss.Index.load(path, mmap=True)
+        self.schema = self.index.schema
+
+    @property
+    def id_type(self) -> pl.DataType:
+        return pl.Int64() if self.index.id is None else self.schema[self.index.id]
+
+    def table(self) -> "ss.Index":
+        return self.index
+
+    def condition(self, sql: str | None) -> pl.Expr | None:
+        if sql is None:
+            return None
+        try:
+            condition = pl.sql_expr(sql)
+            with self.blamed():
+                require_columns(condition.meta.root_names(), self.schema)
+            self.schema.to_frame(eager=True).clear(1).filter(condition)
+        except pl.exceptions.PolarsError as error:
+            remedy = "; text, such as a CSV file's cells, needs a cast: price::float < 10" * ("string" in str(error))
+            raise OptionError(f"cannot use --where {sql!r}: {describe(error)}{remedy}") from error
+        return condition
+
+
+class Input(Source):
+    def __init__(self, path: str, name: str, **reading: Any) -> None:
+        self.path, self.name, self._source = path, name, locate(path)
+        self._vectors: list[str] = []
+        self._conversions: dict[str, Callable[[pl.Series, int], pl.Series]] = {}
+        self._rows_read = 0
+        with self.blamed():
+            self._frame = scan(path, vectors=[], **reading)
+            self.schema = self._frame.collect_schema()
+
+    @cached_property
+    def rows(self) -> int:
+        """Ask once a text file has been read, which spares a pass over it."""
+        return self._rows_read or int(self._frame.select(pl.len()).collect().item())
+
+    def vector_columns(self, count: int, options: str) -> list[str]:
+        """Return the vector columns, of which there must be `count`, or else `options` has to name them."""
+        with self.blamed():
+            found = {*stored_vector_columns(self.schema), *text_vector_columns(self._frame)}
+            found = found or {name for name, dtype in self.schema.items() if dtype == pl.List(pl.String)}
+            names = [name for name in self.schema if name in found]
+            if len(names) > count:
+                raise SchemaError(f"several columns hold vectors: {', '.join(map(repr, names))}; choose with {options}")
+            if len(names) < count:
+                lack = f"only {names[0]!r} holds" if names else "no column holds"
+                listed = ", ".join(map(repr, self.schema))
+                raise SchemaError(f"{lack} vectors like [0.1, 0.2]; name them with {options}. The columns are {listed}")
+        return [self.vectors(name) for name in names]
+
+    def vectors(self, name: str | None, option: str = "--on", *, preferred: str | None = None) -> str:
+        """Without a name, take `preferred` if it is there, or else the only column that holds vectors."""
+        if name is None and preferred not in self.schema:
+            return self.vector_columns(1, option)[0]
+        self._vectors.append(found := self.column(preferred if name is None else name))
+        return str(found)
+
+    def _converted(self, name: str, convert: Callable[[pl.Series, int], pl.Series]) -> str:
+        found: str = self.column(name)
+        if self.schema[found] == pl.String:
+            self._conversions[found] = convert
+        return found
+
+    def numbers(self, name: str) -> str:
+        return self._converted(name, cells.as_numbers)
+
+    def labels(self, name: str) -> str:
+        return self._converted(name, cells.as_labels)
+
+    def like(self, name: str, dtype: pl.DataType) -> str:
+        """A CSV file's columns have no type of their own, and JSON has none for dates, so they take this one."""
+        kind = self._source.kind
+        if dtype != pl.String and (kind in ("csv", "tsv") or (kind == "jsonl" and dtype.is_temporal())):
+            return self._converted(name, partial(cells.as_type, dtype))
+        return super().like(name, dtype)
+
+    def _convert(self, batch: pl.DataFrame, first_row: int) -> pl.DataFrame:
+        vectors = [name for name in self._vectors if name in batch]
+        converted = [convert(batch[name], first_row) for name, convert in self._conversions.items() if name in batch]
+        return with_vectors(batch.with_columns(converted).lazy(), vectors, first_row).collect()
+
+    def _blocks(self, names: list[str]) -> Iterator[pl.DataFrame]:
+        """Parquet is read a block at a time, because Polars reads ahead by several row groups, whatever their size."""
+        kind, files, folder = self._source
+        if kind != "parquet" or is_url(self.path):
+            yield from self._frame.select(map(column, names)).collect_batches(
+                chunk_size=None if kind in TEXT_KINDS else 4096
+            )
+            return
+        table = ParquetTable(files, visit_bytes=BLOCK_BYTES, root=None if folder is None else str(folder))
+        try:
+            yield from (block.read(names) for block in table.blocks(max(1, BLOCK_BYTES // table.row_bytes)))
+        finally:
+            close_cursors()
+
+    def batches(self, doing: str, names: Sequence[str | None] | None = None) -> Iterator[tuple[int, pl.DataFrame]]:
+        """Yield at least one batch of all the columns or these, each after the number of its first row."""
+        wanted, first_row = [name for name in dict.fromkeys(names or self.schema) if name is not None], 0
+        with self.blamed(), self._progress(doing) as advance:
+            for batch in filter(len, self._blocks(wanted)):
+                yield first_row, self._convert(batch, first_row)
+                first_row += len(batch)
+                advance(len(batch))
+            if not first_row:
+                yield 0, self._convert(self.schema.to_frame(eager=True)[wanted], 0)
+        self._rows_read = first_row
+
+    @contextmanager
+    def _progress(self, doing: str) -> Iterator[Callable[[float], None]]:
+        if self._source.kind in TEXT_KINDS:  # the reader shows its own, in bytes
+            yield lambda rows: None
+        else:
+            with progress(doing, self.rows) as advance:
+                yield advance
+
+    def frame(self, names: Sequence[str | None] | None = None, *, rename: Sequence[str] = ()) -> pl.DataFrame:
+        """Read all the columns or these, which `rename` can give the spelling that another table has."""
+        frame = pl.concat(batch for _first_row, batch in self.batches(f"Reading {self.name}", names))
+        return frame.rename({old: new for old, new in zip(names or (), rename, strict=False) if old is not None})
+
+    def lazy(self) -> pl.LazyFrame:
+        with self.blamed():
+            schema = self._convert(self.schema.to_frame(eager=True), 0).schema
+        return scan_batches(lambda: (batch for _first_row, batch in self.batches(f"Reading {self.name}")), schema)
+
+    def table(self) -> str | pl.LazyFrame:
+        """Return what the streaming functions take. Given Parquet's path, they read it in place, and can resume."""
+        lazy = self.lazy()
+        return self.path if self._source.kind == "parquet" and not self._conversions else lazy

@@ -187,7 +187,7 @@ class Job:
         """Join one or more frames into the result; or write them to the output, and return the number of rows."""
         if self.output is None:
             return pl.concat(list(frames), rechunk=False)
-        heights = []
+        heights: list[int] = []
 
         def checked() -> Iterator[pl.DataFrame]:
             for frame in frames:

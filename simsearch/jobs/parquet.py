@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -127,10 +127,10 @@ class ParquetBlock(Block):
         with _reading(path):
             if store.stamp(path) != stamp:
                 raise StorageError(f"{path} changed while it was being read, or this machine does not see it")
-            frame = _decode(piece, stored, self.row_bytes) if stored else pl.DataFrame()
-            if partition is not None:
-                frame = frame.hstack([column.new_from_index(0, piece.rows) for column in partition])
-            return pl.DataFrame([frame.get_column(name).cast(self.schema[name]) for name in columns])
+            found = _decode(piece, stored, self.row_bytes).get_columns() if stored else []
+            found += [] if partition is None else [column.new_from_index(0, piece.rows) for column in partition]
+            frame = pl.DataFrame(found)
+            return pl.DataFrame([frame[name].cast(self.schema[name]) for name in columns])
 
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         if not self.pieces or not columns:
@@ -168,11 +168,18 @@ def _widened(schema: pl.Schema, path: str, found: pl.Schema) -> pl.Schema:
     """Return types that hold both the earlier files' columns and this one's."""
     if found.keys() != schema.keys():
         raise SchemaError(f"{path} has the columns {found.names()}, but the files before it have {schema.names()}")
-    try:
-        return pl.concat([schema.to_frame(), found.to_frame()], how="diagonal_relaxed").schema
-    except pl.exceptions.PolarsError:
-        odd = next(name for name in schema if found[name] != schema[name])
-        raise SchemaError(f"{path} has {found[odd]} in column {odd!r}, but the files before it {schema[odd]}") from None
+    widened = {}
+    for name, dtype in schema.items():
+        pair = [dtype, found[name]]
+        if sum(isinstance(each, pl.List) for each in pair) == 1:  # as Lists, the rows tell their own widths
+            pair = [pl.List(each.inner) if isinstance(each, pl.Array) else each for each in pair]
+        with suppress(pl.exceptions.PolarsError):
+            if len({each.shape for each in pair if isinstance(each, pl.Array)}) < 2:
+                frames = [pl.DataFrame(schema={name: each}) for each in pair]
+                widened[name] = pl.concat(frames, how="vertical_relaxed").schema[name]
+        if name not in widened:
+            raise SchemaError(f"{path} has {found[name]} in column {name!r}, but the files before it have {dtype}")
+    return pl.Schema(widened)
 
 
 def _partitions(paths: Sequence[str], root: str | None, stored: pl.Schema) -> Sequence[pl.DataFrame | None]:
@@ -192,7 +199,7 @@ class ParquetTable(Table):
         paths, footers = [paths[place] for place in filled], [footers[place] for place in filled]
         self.schema = _schema(paths[0], footers[0][1])
         for path, (_stamp, footer) in zip(paths, footers, strict=True):
-            if not footer.schema.equals(footers[0][1].schema):
+            if not footer.schema.equals(footers[0][1].schema) or footer.metadata != footers[0][1].metadata:
                 self.schema = _widened(self.schema, path, _schema(path, footer))
         partitions = _partitions(paths, root, self.schema)
         if partitions[0] is not None:

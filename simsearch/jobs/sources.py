@@ -40,7 +40,7 @@ def _remote_files(url: str) -> tuple[list[str], str | None]:
     if store.info(url).is_file:
         return [url], None
     glob = re.fullmatch(r"([^*?\[]*)/(.*[*?\[].*)", url)
-    root, pattern = glob.groups() if glob else (url, "**")
+    root, pattern = glob.groups() if glob else (url, "**/*")
     files = [
         f"{root}/{name}"
         for name in store.files_under(root)

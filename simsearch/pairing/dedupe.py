@@ -130,11 +130,11 @@ def dedupe(
         require_unused([score], side.table.schema, "choose another with score=")
         require_unused([duplicate_of], [*side.table.schema, score], "choose another with duplicate_of=")
         history, dropped = None, np.zeros(side.table.rows, bool)
-        if against is not None:
+        if against is None:
+            ids = read_ids(side.table, id)
+        else:
             ids, history = history_matches(job, side, id, against, against_by, threshold)
             dropped = history.scores > -np.inf
-        else:
-            ids = read_ids(side.table, id)
 
         order = None
         if names := column_list("order_by", order_by):

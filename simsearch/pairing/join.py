@@ -11,6 +11,7 @@ from simsearch.index.index import Index
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
+from simsearch.jobs.tables import Table
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
 from simsearch.pairing.indexed import index_columns, index_frame, index_matches
@@ -104,6 +105,7 @@ def join(
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         reading: dict[str, Any] = {"measure": measure, "metric": ranking.metric, "hits_per_row": ranking.depth}
         sides = [queries := open_side(job, left, left_on, preferred=preferred, by=left_keys, name="left", **reading)]
+        table: Table
         if isinstance(right, Index):
             snapshot, wanted = right.snapshot, Wanted(ranking.k, ranking.threshold)
             table, right_on = index_columns(snapshot), None

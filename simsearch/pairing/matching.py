@@ -14,6 +14,7 @@ from simsearch.kernels.jit import Array
 from simsearch.pairing.limit import PairLimit
 from simsearch.pairing.loaded import Loaded
 from simsearch.pairing.sides import Side, VectorBlock
+from simsearch.pairing.symmetric import best_among_others
 from simsearch.progress import progress
 from simsearch.search.hits import Hits, merge
 from simsearch.search.rows import Rows
@@ -57,9 +58,13 @@ def search_blocks(
     """Do one task. With no `right`, the block is searched against itself."""
     queries = left.load()
     corpus = queries if right is None else right.load()
+    hits = None
     if wanted.distinct:
         hits = _among_distinct(queries, corpus, wanted, max_hits)
-    else:
+    elif right is None and wanted.scope == "others" and wanted.k and wanted.recall == 1 and queries.keys is None:
+        is_within_limit = max_hits is None or wanted.k * len(queries) <= max_hits
+        hits = best_among_others(queries.rows, wanted.k, wanted.threshold) if is_within_limit else None
+    if hits is None:
         own_rows = np.arange(len(queries)) if right is None else None
         hits = corpus.search(
             queries,

@@ -12,12 +12,12 @@ from simsearch.jobs.parts import load_part, save_part
 from tests.jobs.cluster import Watching
 from tests.pairing import brute
 
-FRAME = brute.table(1, 200)
+FRAME = brute.table(1, 120)
 JOBS = {
     "join": lambda data, **options: ss.join(data, data, **{"k": 2} | options),
     "pairs": lambda data, **options: ss.pairs(data, **{"k": 2, "mutual": True} | options),
     "dedupe": lambda data, **options: ss.dedupe(data, **{"threshold": 0.9, "order_by": "quality"} | options),
-    "score": lambda data, **options: ss.score(data, ss.Dot(), "emb", "emb", **options),
+    "score": lambda data, **options: ss.score(data, ss.Dot(), "emb", "emb", **options | {"memory": 1000}),
 }
 
 

@@ -4,6 +4,11 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
+from simsearch.pairing.symmetric import LEAST_ROWS, best_among_others
+from simsearch.search.corpus import Corpus
+from simsearch.search.rows import read_rows
+from simsearch.search.run import search
+from simsearch.vectors.arrays import as_vectors
 from tests.pairing import brute
 
 
@@ -64,6 +69,21 @@ def test_the_limit_is_exact(way, options):
 def test_a_vast_result_is_refused_long_before_it_is_found():
     with pytest.raises(ss.LimitError, match="dedupe first"):
         ss.pairs(np.ones((1_000_000, 2), np.float32), threshold=0.9, max_pairs=10_000)
+
+
+@pytest.mark.parametrize(
+    ("metric", "threshold", "copies"), [("cosine", None, 30), ("dot", 9.0, 30), ("cosine", None, 2500)]
+)
+def test_half_of_the_comparisons_find_what_all_of_them_do(metric, threshold, copies):
+    rng = np.random.default_rng(0)
+    matrix = rng.normal(size=(200, 16))[rng.integers(200, size=LEAST_ROWS)] + 0.4 * rng.normal(size=(LEAST_ROWS, 16))
+    matrix[rng.choice(LEAST_ROWS, copies)], matrix[::997] = matrix[1], np.nan
+    rows = read_rows(as_vectors("rows", matrix), metric)
+    found = best_among_others(rows, 3, threshold)
+    if copies > 1000:
+        assert found is None
+    else:
+        np.testing.assert_equal(found, search(Corpus(rows), rows, k=3, threshold=threshold, skip=np.arange(LEAST_ROWS)))
 
 
 def test_mistakes():

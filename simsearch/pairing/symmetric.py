@@ -1,0 +1,40 @@
+"""Each row's best k among the other rows, exactly, from half of the comparisons."""
+
+import numpy as np
+
+from simsearch.errors import LimitError
+from simsearch.search.corpus import Corpus
+from simsearch.search.hits import Hits, merge
+from simsearch.search.rows import Rows
+from simsearch.search.run import search
+
+LEAST_ROWS = 40_000  # with fewer, finding the floors costs more than it saves
+_FLOOR_RECALL = 0.5
+_MOST_HITS_PER_MATCH = 6
+
+
+def best_among_others(rows: Rows, k: int, threshold: float | None) -> Hits | None:
+    """Return what a search that skips each row's own would; or None for rows that this way does not suit.
+
+    A rough search gives each row a floor that its k-th score is sure to reach. A pair then matters only if it reaches
+    the lower of its two floors. With the rows in order of falling floor, that is the later row's, so each row needs to
+    look only at those before it.
+    """
+    count, everyone = len(rows), np.arange(len(rows))
+    rough = Corpus.for_recall(rows, _FLOOR_RECALL) if count >= LEAST_ROWS else None
+    if rough is None or rough.lists is None or not rough.lists.probes(k, threshold):
+        return None
+    floors = search(rough, rows, k=k, threshold=threshold, skip=everyone).kth_scores(count, k)
+    del rough
+
+    order = np.argsort(-floors, kind="stable")
+    ordered, most = rows.take(order), _MOST_HITS_PER_MATCH * (k + 2) * count
+    try:
+        hits = search(
+            Corpus(ordered), ordered, threshold=threshold, floors=floors[order], before=everyone, max_hits=most
+        )
+    except LimitError:  # crowds of copies, which all reach each other's floor
+        return None
+    forward = Hits(order[hits.query], order[hits.row], hits.score)
+    backward = Hits(forward.row, forward.query, forward.score).take(forward.score >= floors[forward.row])
+    return merge([forward, backward], count, k)

@@ -55,6 +55,8 @@ def execute(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         say("simsearch: interrupted")
         return INTERRUPTED
+    except SystemExit as stop:
+        return int(stop.code or 0)
     except BrokenPipeError:
         return CLOSED_PIPE
     except typer.TyperException as error:
@@ -62,7 +64,7 @@ def execute(arguments: Sequence[str]) -> int:
         say(f"simsearch: {' '.join(error.format_message().split())} See '{path} --help'.")
         return USAGE
     except BaseException as error:  # a panic in Polars is no Exception
-        if isinstance(error, SystemExit) or os.environ.get("SIMSEARCH_TRACEBACK"):
+        if os.environ.get("SIMSEARCH_TRACEBACK"):
             raise
         say(f"simsearch: {describe(error)}")
         return MISTAKE
@@ -72,7 +74,9 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # unwinds, so no part file stays
     status = execute(sys.argv[1:])
-    if status == CLOSED_PIPE:
-        with suppress(OSError):  # or Python would flush again at exit, and complain
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
+    if status:
+        # Polars may still be reading ahead on other threads, which would abort an orderly exit of the interpreter.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(0)

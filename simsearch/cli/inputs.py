@@ -11,10 +11,10 @@ import simsearch as ss
 from simsearch.cli.messages import describe
 from simsearch.errors import DataError, LimitError, OptionError, SchemaError, StorageError, require_columns
 from simsearch.io import cells
-from simsearch.io.batches import scan_batches
-from simsearch.io.columns import column, find_column, stored_vector_columns, text_vector_columns, with_vectors
+from simsearch.io.batches import Batches
+from simsearch.io.columns import column, convert_vectors, find_column
 from simsearch.io.paths import TEXT_KINDS, is_url, locate
-from simsearch.io.read import scan
+from simsearch.io.read import find_vector_columns, open_table
 from simsearch.jobs.parquet import ParquetTable, close_cursors
 from simsearch.progress import progress
 
@@ -97,20 +97,19 @@ class Input(Source):
         self._conversions: dict[str, Callable[[pl.Series, int], pl.Series]] = {}
         self._rows_read = 0
         with self.blamed():
-            self._frame = scan(path, vectors=[], **reading)
-            self.schema = self._frame.collect_schema()
+            self._table = open_table(path, **reading)
+            self.schema = self._table.collect_schema()
 
     @cached_property
     def rows(self) -> int:
         """Ask once a text file has been read, which spares a pass over it."""
-        return self._rows_read or int(self._frame.select(pl.len()).collect().item())
+        return self._rows_read or int(self._table.lazy().select(pl.len()).collect().item())
 
     def vector_columns(self, count: int, options: str) -> list[str]:
         """Return the vector columns, of which there must be `count`, or else `options` has to name them."""
         with self.blamed():
-            found = {*stored_vector_columns(self.schema), *text_vector_columns(self._frame)}
-            found = found or {name for name, dtype in self.schema.items() if dtype == pl.List(pl.String)}
-            names = [name for name in self.schema if name in found]
+            names = find_vector_columns(self._table)
+            names = names or [name for name, dtype in self.schema.items() if dtype == pl.List(pl.String)]
             if len(names) > count:
                 raise SchemaError(f"several columns hold vectors: {', '.join(map(repr, names))}; choose with {options}")
             if len(names) < count:
@@ -146,23 +145,21 @@ class Input(Source):
         return super().like(name, dtype)
 
     def _convert(self, batch: pl.DataFrame, first_row: int) -> pl.DataFrame:
-        vectors = [name for name in self._vectors if name in batch]
         converted = [convert(batch[name], first_row) for name, convert in self._conversions.items() if name in batch]
-        return with_vectors(batch.with_columns(converted).lazy(), vectors, first_row).collect()
+        return convert_vectors(batch.with_columns(converted), self._vectors, first_row)
 
     def _blocks(self, names: list[str]) -> Iterator[pl.DataFrame]:
-        """Parquet is read a block at a time, because Polars reads ahead by several row groups, whatever their size."""
         kind, files, folder = self._source
-        if kind != "parquet" or is_url(self.path):
-            yield from self._frame.select(map(column, names)).collect_batches(
-                chunk_size=None if kind in TEXT_KINDS else 4096
-            )
-            return
-        table = ParquetTable(files, visit_bytes=BLOCK_BYTES, root=None if folder is None else str(folder))
-        try:
-            yield from (block.read(names) for block in table.blocks(max(1, BLOCK_BYTES // table.row_bytes)))
-        finally:
-            close_cursors()
+        if isinstance(self._table, Batches):
+            yield from (batch[names] for batch in self._table.read())
+        elif kind != "parquet" or is_url(self.path):
+            yield from self._table.select(map(column, names)).collect_batches(chunk_size=4096)
+        else:  # by block, because Polars reads several row groups ahead, whatever their size
+            table = ParquetTable(files, visit_bytes=BLOCK_BYTES, root=None if folder is None else str(folder))
+            try:
+                yield from (block.read(names) for block in table.blocks(max(1, BLOCK_BYTES // table.row_bytes)))
+            finally:
+                close_cursors()
 
     def batches(self, doing: str, names: Sequence[str | None] | None = None) -> Iterator[tuple[int, pl.DataFrame]]:
         """Yield at least one batch of all the columns or these, each after the number of its first row."""
@@ -192,7 +189,7 @@ class Input(Source):
     def lazy(self) -> pl.LazyFrame:
         with self.blamed():
             schema = self._convert(self.schema.to_frame(eager=True), 0).schema
-        return scan_batches(lambda: (batch for _first_row, batch in self.batches(f"Reading {self.name}")), schema)
+        return Batches(schema, lambda: (batch for _first_row, batch in self.batches(f"Reading {self.name}"))).lazy()
 
     def table(self) -> str | pl.LazyFrame:
         """Return what the streaming functions take. Given Parquet's path, they read it in place, and can resume."""

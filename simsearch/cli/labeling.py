@@ -261,7 +261,7 @@ def mine(
         left.meet([options["anchor_label"]], right, [options["corpus_label"]])
     if positives is not None:
         known = run.read(positives)
-        id_names = [options.get("anchor_id"), options.get("corpus_id")]
+        id_names = [options[name] for name in ("anchor_id", "corpus_id") if name in options]
         usual = id_names if len(set(id_names) & set(known.schema)) == 2 else ["anchor", "positive"]
         names = known.columns(positive_columns or usual)
         if len(names) != 2:

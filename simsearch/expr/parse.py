@@ -20,7 +20,7 @@ from simsearch.options import whole_number
 
 MOST_WIDTH = 65_536
 MOST_CELL_BYTES = 4 << 20
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 1 << 20
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 _SPARK_SPARSE, _SPARK_DENSE = 0, 1
 
@@ -271,11 +271,15 @@ def _unchanged(columns: Sequence[pl.Series]) -> pl.Series:
     return columns[0]
 
 
-def parse(cells: Any, *, dtype: Any = None, width: int | None = None, first_row: int = 0) -> pl.Expr:
+def parse_series(cells: pl.Series, first_row: int = 0) -> pl.Series:
+    return _Parser(pl.Float64(), None)([cells, pl.Series(np.arange(first_row, first_row + len(cells)))])
+
+
+def parse(cells: Any, *, dtype: Any = None, width: int | None = None) -> pl.Expr:
     if dtype is not None:
         require_choice("dtype", dtype, (pl.Float32, pl.Float64))
     if width is not None:
         width = whole_number("width", width)
     column = pl.col(cells) if isinstance(cells, str) else cells if isinstance(cells, pl.Expr) else pl.lit(cells)
-    rows = column.is_null().cum_count().cast(pl.Int64) + (first_row - 1)
+    rows = column.is_null().cum_count() - 1
     return elementwise([column, rows], _ParsePlanner(dtype, width))

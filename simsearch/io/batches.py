@@ -1,32 +1,45 @@
-"""A lazy frame over a reader that yields batches."""
+"""Tables that a Python reader yields a batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
 from simsearch.errors import SimsearchError, StorageError
+from simsearch.io.columns import convert_vectors
 
 BATCH_BYTES = 8 << 20
 
 
-def scan_batches(read: Callable[[], Iterator[pl.DataFrame]], schema: pl.Schema) -> pl.LazyFrame:
-    def source(
-        columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: int | None
-    ) -> Iterator[pl.DataFrame]:
-        for batch in read():
-            if limit is not None:
-                batch = batch.head(limit)
-                limit -= len(batch)
-            if predicate is not None:
-                batch = batch.filter(predicate)
-            yield batch if columns is None else batch.select(pl.selectors.by_name(columns))
-            if limit == 0:
-                return
+class Batches(NamedTuple):
+    """A table that can be read any number of times. It has the two methods of a lazy frame that need no reading."""
 
-    return register_io_source(source, schema=schema, is_pure=True)
+    schema: pl.Schema
+    read: Callable[[], Iterator[pl.DataFrame]]
+
+    def collect_schema(self) -> pl.Schema:
+        return self.schema
+
+    def lazy(self, vectors: Collection[str] = ()) -> pl.LazyFrame:
+        """The reader converts `vectors` itself, so that an error stops it: Polars would go on reading ahead."""
+
+        def source(
+            columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: int | None
+        ) -> Iterator[pl.DataFrame]:
+            first_row = 0
+            for whole in self.read():
+                batch = whole if limit is None else whole.head(limit - first_row)
+                batch = batch if columns is None else batch.select(pl.selectors.by_name(columns))
+                batch = convert_vectors(batch, vectors, first_row)
+                yield batch if predicate is None else batch.filter(predicate)
+                first_row += len(whole)
+                if limit is not None and first_row >= limit:
+                    return
+
+        return register_io_source(source, schema=convert_vectors(self.schema.to_frame(), vectors).schema, is_pure=True)
 
 
 @contextmanager

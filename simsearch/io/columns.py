@@ -7,9 +7,8 @@ from collections.abc import Collection
 import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
-from simsearch.expr.parse import can_parse, is_spark_vector, is_vector, parse
+from simsearch.expr.parse import can_parse, is_spark_vector, is_vector, parse, parse_series
 
-_SAMPLE_ROWS = 100
 _BLANK = {"", "[]", "{}", "null", "none", "nan", "na"}
 _OPENS_A_VECTOR = re.compile(
     r"""(?: (?:np\.)?array\( | tensor\( | DenseVector\( | \[\d+:\d+\]= )?  [\[{(]{1,2} \s*
@@ -45,33 +44,35 @@ def _looks_like_vector(cell: str) -> bool:
     return bool(_OPENS_A_VECTOR.match(cell)) and not _PROSE_FOLLOWS.search(cell)
 
 
-def text_vector_columns(frame: pl.LazyFrame) -> list[str]:
-    """Return the text columns whose first cells are mostly numbers in brackets.
-
-    Lists of whole numbers, which tend to be tags or token ids, count only if there are no other vectors.
-    """
-    schema = frame.collect_schema()
-    names = [name for name, dtype in schema.items() if dtype == pl.String]
-    if not names:
-        return []
+def text_vector_columns(sample: pl.DataFrame) -> tuple[list[str], list[str]]:
+    """Return the text columns whose cells are mostly numbers in brackets: those with fractions, and those without."""
     whole: list[str] = []
     fractional: list[str] = []
-    for cells in frame.select(column(name).str.head(200) for name in names).head(_SAMPLE_ROWS).collect():
-        filled = [cell.strip() for cell in cells.to_list() if cell and cell.strip().lower() not in _BLANK]
+    for cells in sample.select(pl.selectors.by_dtype(pl.String).str.strip_chars().str.head(200)):
+        filled = [cell for cell in cells.to_list() if cell and cell.lower() not in _BLANK]
         if 2 * sum(map(_looks_like_vector, filled)) >= len(filled) > 0:
             (fractional if any("." in cell for cell in filled) else whole).append(cells.name)
-    return fractional or ([] if stored_vector_columns(schema) else whole)
+    return fractional, whole
 
 
 def stored_vector_columns(schema: pl.Schema) -> list[str]:
     return [name for name, dtype in schema.items() if is_vector(dtype) or is_spark_vector(dtype)]
 
 
-def with_vectors(frame: pl.LazyFrame, names: Collection[str], first_row: int = 0) -> pl.LazyFrame:
-    """Convert these columns, unless they hold vectors already."""
-    schema = frame.collect_schema()
+def _to_convert(schema: pl.Schema, names: Collection[str]) -> list[str]:
     for name in names:
-        if not can_parse(schema[name]):
+        if name in schema and not can_parse(schema[name]):
             raise SchemaError(f"column {name!r} should hold vectors; found {schema[name]}")
-    parsed = [parse(column(name), first_row=first_row) for name in dict.fromkeys(names) if not is_vector(schema[name])]
+    return [name for name, dtype in schema.items() if name in names and not is_vector(dtype)]
+
+
+def with_vectors(frame: pl.LazyFrame, names: Collection[str]) -> pl.LazyFrame:
+    """Convert these columns, unless they hold vectors already."""
+    parsed = [parse(column(name)) for name in _to_convert(frame.collect_schema(), names)]
     return frame.with_columns(parsed) if parsed else frame
+
+
+def convert_vectors(batch: pl.DataFrame, names: Collection[str], first_row: int = 0) -> pl.DataFrame:
+    """`with_vectors` for one batch, which need not have all the columns."""
+    parsed = [parse_series(batch[name], first_row) for name in _to_convert(batch.schema, names)]
+    return batch.with_columns(parsed) if parsed else batch

@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from simsearch.errors import LimitError, SchemaError, StorageError
 from simsearch.expr.parse import excerpt
-from simsearch.io.batches import reading, scan_batches
+from simsearch.io.batches import Batches, reading
 from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
 
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2 << 20, 200
@@ -72,7 +72,7 @@ def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None
     return min(fits, key=itemgetter(0))[1] if fits else Layout(usual_separator, '"', skip_rows or 0, encoding)
 
 
-def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
+def _cells(file: str, layout: Layout, block_bytes: int) -> Iterator[pa.RecordBatch]:
     """Yield the rows from the header on."""
     ragged: list[pyarrow.csv.InvalidRow] = []
 
@@ -88,7 +88,7 @@ def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
                 stream,
                 pyarrow.csv.ReadOptions(
                     use_threads=False,
-                    block_size=MOST_ROW_BYTES,
+                    block_size=block_bytes,
                     skip_rows=layout.skip_rows,
                     autogenerate_column_names=True,
                     encoding=layout.encoding,
@@ -127,9 +127,19 @@ def _cells(file: str, layout: Layout) -> Iterator[pa.RecordBatch]:
 
 
 def _rows(file: str, layout: Layout) -> Iterator[pl.DataFrame]:
-    for batch in _cells(file, layout):
-        frame = pl.DataFrame(batch)
-        yield frame.filter(pl.any_horizontal(pl.all().str.contains(r"\S")))
+    """Yield the rows that are not blank. PyArrow reads 32 blocks ahead, so blocks are large only if a row needs it."""
+    done = 0
+    for block_bytes in (MOST_ROW_BYTES // 4, MOST_ROW_BYTES):
+        repeated = done
+        try:
+            for batch in _cells(file, layout, block_bytes):
+                frame, repeated = pl.DataFrame(batch.slice(min(repeated, len(batch)))), max(0, repeated - len(batch))
+                done += len(frame)
+                yield frame.filter(pl.any_horizontal(pl.all().str.contains(r"\S")))
+            return
+        except LimitError:
+            if block_bytes == MOST_ROW_BYTES:
+                raise
 
 
 def _check_quotes(file: str, rows: pl.DataFrame, separator: str) -> None:
@@ -151,12 +161,12 @@ def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
     return names
 
 
-def scan_delimited(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> pl.LazyFrame:
+def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Batches:
     with reading(file, "CSV"):
         layout = _sniff(file, usual_separator, encoding, skip_rows)
     first = next((frame for frame in _rows(file, layout) if len(frame)), None)
     if first is None:
-        return pl.LazyFrame()
+        return Batches(pl.Schema(), lambda: iter(()))
     names = _column_names(file, first.row(0))
     if layout.skip_rows and skip_rows is None:
         logging.getLogger("simsearch").info("%s: the header is on line %d", file, layout.skip_rows + 1)
@@ -177,4 +187,4 @@ def scan_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
                 _check_quotes(file, rows, layout.separator)
             yield rows.select(list(kept)).rename(kept)
 
-    return scan_batches(read, pl.Schema(dict.fromkeys(kept.values(), pl.String)))
+    return Batches(pl.Schema(dict.fromkeys(kept.values(), pl.String)), read)

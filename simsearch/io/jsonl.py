@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from simsearch.errors import LimitError, SchemaError, StorageError
-from simsearch.io.batches import BATCH_BYTES, reading, scan_batches
+from simsearch.io.batches import BATCH_BYTES, Batches, reading
 from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
 
 
@@ -63,12 +63,10 @@ def _mixed_types(file: str, error: Exception) -> SchemaError:
     return SchemaError(f"{file}: each key should hold one type on every line: {str(error).splitlines()[0]}")
 
 
-def scan_jsonl(file: str, encoding: str) -> pl.LazyFrame:
+def open_jsonl(file: str, encoding: str) -> Batches:
     shapes = [_read_block(file, *block, None) for block in _blocks(file, encoding)]
     try:
         schema = pl.concat(shapes or [pl.DataFrame()], how="diagonal_relaxed").schema
     except pl.exceptions.PolarsError as error:
         raise _mixed_types(file, error) from None
-    if not schema:
-        return pl.LazyFrame()
-    return scan_batches(lambda: (_read_block(file, *block, schema) for block in _blocks(file, encoding)), schema)
+    return Batches(schema, lambda: (_read_block(file, *block, schema) for block in _blocks(file, encoding)))

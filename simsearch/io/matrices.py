@@ -8,13 +8,13 @@ import polars as pl
 
 from simsearch.errors import LimitError, SchemaError, StorageError
 from simsearch.expr.parse import MOST_WIDTH
-from simsearch.io.batches import BATCH_BYTES, reading, scan_batches
+from simsearch.io.batches import BATCH_BYTES, Batches, reading
 from simsearch.kernels.jit import Array
 
 COLUMN = "vector"
 
 
-def _scan_matrix(file: str, shape: tuple[int, ...], read_rows: Callable[[int, int], Array]) -> pl.LazyFrame:
+def _open_matrix(file: str, shape: tuple[int, ...], read_rows: Callable[[int, int], Array]) -> Batches:
     rows, width = shape
     if width > MOST_WIDTH:
         raise LimitError(f"{file} holds vectors of width {width:,}, and the limit is {MOST_WIDTH:,}; is it transposed?")
@@ -29,10 +29,10 @@ def _scan_matrix(file: str, shape: tuple[int, ...], read_rows: Callable[[int, in
         for start in range(0, rows, step):
             yield frame(start, start + step)
 
-    return scan_batches(read, frame(0, 0).schema)
+    return Batches(frame(0, 0).schema, read)
 
 
-def scan_npy(file: str) -> pl.LazyFrame:
+def open_npy(file: str) -> Batches:
     def mapped() -> Array:  # mapped anew for each batch, so that the pages read do not stay resident
         with reading(file, "a .npy file of numbers"):
             matrix: Array = np.lib.format.open_memmap(file, mode="r")
@@ -41,10 +41,10 @@ def scan_npy(file: str) -> pl.LazyFrame:
     matrix = mapped()
     if matrix.ndim != 2 or matrix.dtype.kind not in "fiu" or matrix.dtype.itemsize > 8 or not matrix.shape[1]:
         raise SchemaError(f"{file} should hold a matrix of numbers; found {matrix.dtype} of shape {matrix.shape}")
-    return _scan_matrix(file, matrix.shape, lambda start, stop: mapped()[start:stop])
+    return _open_matrix(file, matrix.shape, lambda start, stop: mapped()[start:stop])
 
 
-def scan_fvecs(file: str) -> pl.LazyFrame:
+def open_fvecs(file: str) -> Batches:
     """Each row is its width as an int32, then that many float32."""
     with open(file, "rb") as stream:
         width = int.from_bytes(stream.read(4), "little", signed=True)
@@ -61,4 +61,4 @@ def scan_fvecs(file: str) -> pl.LazyFrame:
             )
         return words[:, 1:].view("<f4")
 
-    return _scan_matrix(file, (os.path.getsize(file) // row_bytes, width), read_rows)
+    return _open_matrix(file, (os.path.getsize(file) // row_bytes, width), read_rows)

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import polars as pl
 import pyarrow as pa
 
 from simsearch.errors import SchemaError, StorageError
-from simsearch.io.batches import reading, scan_batches
+from simsearch.io.batches import Batches, reading
 from simsearch.io.columns import find_column, stored_vector_columns, text_vector_columns, with_vectors
-from simsearch.io.delimited import scan_delimited
-from simsearch.io.jsonl import scan_jsonl
-from simsearch.io.matrices import scan_fvecs, scan_npy
-from simsearch.io.paths import Kind, PathLike, Source, is_url, locate, partition_values
+from simsearch.io.delimited import open_delimited
+from simsearch.io.jsonl import open_jsonl
+from simsearch.io.matrices import open_fvecs, open_npy
+from simsearch.io.paths import Kind, PathLike, is_url, locate, partition_values
 from simsearch.io.text import check_encoding
 from simsearch.options import whole_number
 
+Opened: TypeAlias = pl.LazyFrame | Batches
 
-def _scan_ipc(file: str) -> pl.LazyFrame:
+_SAMPLE_ROWS = 100
+
+
+def _open_ipc(file: str) -> Opened:
     """Read either of Arrow's layouts: the file, or the stream that Hugging Face datasets keep."""
     with open(file, "rb") as stream:
         if stream.read(6) == b"ARROW1":
@@ -28,64 +33,90 @@ def _scan_ipc(file: str) -> pl.LazyFrame:
             yield from map(pl.DataFrame, pa.ipc.open_stream(source))
 
     with pa.OSFile(file) as source:
-        return scan_batches(read, pl.DataFrame(pa.ipc.open_stream(source).schema.empty_table()).schema)
+        return Batches(pl.DataFrame(pa.ipc.open_stream(source).schema.empty_table()).schema, read)
 
 
-def _scan_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> pl.LazyFrame:
+def _open_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> Opened:
+    table: Opened
     with reading(file, {"parquet": "Parquet", "ipc": "Arrow IPC"}.get(kind, f"a .{kind} file")):
         match kind:
             case "parquet":
-                frame = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+                table = pl.scan_parquet(file, glob=False, hive_partitioning=False)
             case "ipc":
-                frame = _scan_ipc(file)
+                table = _open_ipc(file)
             case "jsonl":
-                frame = scan_jsonl(file, encoding)
+                table = open_jsonl(file, encoding)
             case "csv" | "tsv":
-                frame = scan_delimited(file, "," if kind == "csv" else "\t", encoding, skip_rows)
+                table = open_delimited(file, "," if kind == "csv" else "\t", encoding, skip_rows)
             case "npy":
-                frame = scan_npy(file)
+                table = open_npy(file)
             case "fvecs":
-                frame = scan_fvecs(file)
-        frame.collect_schema()
-    return frame
+                table = open_fvecs(file)
+        table.collect_schema()
+    return table
 
 
-def _with_partitions(frames: dict[str, pl.LazyFrame], folder: Path | None) -> dict[str, pl.LazyFrame]:
-    keys = partition_values(list(frames), folder)
-    if not keys.width:
-        return frames
-    return {
-        file: frame.with_columns(
-            pl.lit(key[place], key.dtype).alias(key.name) for key in keys if key.name not in frame.collect_schema()
-        )
-        for place, (file, frame) in enumerate(frames.items())
-    }
-
-
-def _scan_source(source: Source, encoding: str, skip_rows: int | None) -> pl.LazyFrame:
-    first = source.files[0]
-    if is_url(first):
-        return pl.scan_parquet(first) if source.kind == "parquet" else pl.scan_ipc(first)
-    scanned = {file: _scan_file(file, source.kind, encoding, skip_rows) for file in source.files}
-    plain = {file: frame for file, frame in scanned.items() if frame.collect_schema()}  # Spark leaves empty parts
-    if not plain:
-        raise StorageError(f"{first} is empty")
-    frames = _with_partitions(plain, source.folder)
-    (first, frame), *others = frames.items()
-    if not others:
-        return frame
-    schemas = {file: frame.collect_schema() for file, frame in frames.items()}
-    if source.kind == "parquet" and frames is plain and all(schema == schemas[first] for schema in schemas.values()):
-        return pl.scan_parquet(list(frames), glob=False, hive_partitioning=False)
-    shape = schemas[first].to_frame()
-    for file, schema in schemas.items():
+def _common_schema(schemas: dict[str, pl.Schema], *, same_names: bool) -> pl.Schema:
+    (first, common), *others = schemas.items()
+    for file, schema in others:
+        if same_names and schema.keys() != common.keys():
+            raise SchemaError(f"{file} has the columns {schema.names()}, but {first} has {common.names()}")
         try:
-            if source.kind != "jsonl" and schema.keys() != schemas[first].keys():
-                raise SchemaError(f"{file} has the columns {schema.names()}, but {first} has {schemas[first].names()}")
-            shape = pl.concat([shape, schema.to_frame()], how="diagonal_relaxed")
+            if schema != common:
+                common = pl.concat([common.to_frame(), schema.to_frame()], how="diagonal_relaxed").schema
         except pl.exceptions.PolarsError as error:
             raise SchemaError(f"{file} has other column types than {first}: {str(error).splitlines()[0]}") from None
-    return pl.concat(frames.values(), how="diagonal_relaxed")
+    return common
+
+
+def _combine(tables: dict[str, Opened], kind: Kind, folder: Path | None) -> Opened:
+    schemas = {file: table.collect_schema() for file, table in tables.items()}
+    stored = _common_schema(schemas, same_names=kind != "jsonl")
+    keys = [key for key in partition_values(list(tables), folder) if key.name not in stored]
+    if not keys and len(tables) == 1:
+        return next(iter(tables.values()))
+    if not keys and kind == "parquet" and all(schema == stored for schema in schemas.values()):
+        return pl.scan_parquet(list(tables), glob=False, hive_partitioning=False)
+
+    def conform(frame: pl.LazyFrame, place: int) -> pl.LazyFrame:
+        widened = pl.concat([stored.to_frame().lazy(), frame], how="diagonal_relaxed")
+        return widened.with_columns(pl.lit(key[place], key.dtype).alias(key.name) for key in keys)
+
+    readers = [table for table in tables.values() if isinstance(table, Batches)]
+    if len(readers) < len(tables):
+        return pl.concat(conform(table.lazy(), place) for place, table in enumerate(tables.values()))
+    return Batches(
+        conform(stored.to_frame().lazy(), 0).collect_schema(),
+        lambda: (conform(batch.lazy(), place).collect() for place, file in enumerate(readers) for batch in file.read()),
+    )
+
+
+def open_table(path: PathLike, *, encoding: str = "utf-8", skip_rows: int | None = None) -> Opened:
+    """Open what `scan` does, and convert nothing."""
+    encoding = check_encoding(encoding)
+    if skip_rows is not None:
+        skip_rows = whole_number("skip_rows", skip_rows, least=0)
+    kind, files, folder = locate(path)
+    if is_url(path):
+        return pl.scan_parquet(files[0]) if kind == "parquet" else pl.scan_ipc(files[0])
+    opened = {file: _open_file(file, kind, encoding, skip_rows) for file in files}
+    filled = {file: table for file, table in opened.items() if table.collect_schema()}  # Spark leaves empty parts
+    if not filled:
+        raise StorageError(f"{files[0]} is empty")
+    return _combine(filled, kind, folder)
+
+
+def find_vector_columns(table: Opened) -> list[str]:
+    """Return the columns that hold vectors in any form, judging text by its first rows."""
+    schema = table.collect_schema()
+    stored, sample = stored_vector_columns(schema), pl.DataFrame()
+    if isinstance(table, Batches) and pl.String in schema.dtypes():
+        sample = next(filter(len, table.read()), sample).head(_SAMPLE_ROWS)
+    elif pl.String in schema.dtypes():
+        sample = table.lazy().select(pl.selectors.by_dtype(pl.String)).head(_SAMPLE_ROWS).collect()
+    fractional, whole = text_vector_columns(sample)
+    found = stored + fractional or whole  # lists of whole numbers tend to be tags or token ids
+    return [name for name in schema if name in found]
 
 
 def scan(
@@ -103,11 +134,11 @@ def scan(
     >>> scan(path).collect().rows()
     [('007', [1.5, 2.0])]
     """
-    if skip_rows is not None:
-        skip_rows = whole_number("skip_rows", skip_rows, least=0)
-    frame = _scan_source(locate(path), check_encoding(encoding), skip_rows)
-    schema = frame.collect_schema()
+    table = open_table(path, encoding=encoding, skip_rows=skip_rows)
     if vectors is None:
-        return with_vectors(frame, [*stored_vector_columns(schema), *text_vector_columns(frame)])
-    names = [vectors] if isinstance(vectors, str) else vectors
-    return with_vectors(frame, [find_column(name, schema) for name in names])
+        names = find_vector_columns(table)
+    else:
+        names = [
+            find_column(name, table.collect_schema()) for name in ([vectors] if isinstance(vectors, str) else vectors)
+        ]
+    return table.lazy(names) if isinstance(table, Batches) else with_vectors(table, names)

@@ -14,7 +14,7 @@ import polars as pl
 
 from simsearch.atomic import replacing
 from simsearch.errors import OptionError, SchemaError
-from simsearch.io.batches import scan_batches
+from simsearch.io.batches import Batches
 from simsearch.io.columns import column
 from simsearch.io.paths import KINDS, Kind, PathLike, compression_of, is_url, kind_of
 
@@ -110,7 +110,7 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
                 return waiting.put(batch, timeout=0.05)
 
     with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(_sink, scan_batches(receive, first.schema), path, kind)
+        writing = thread.submit(_sink, Batches(first.schema, receive).lazy(), path, kind)
         try:
             for batch in chain([first], batches):
                 if batch.schema != first.schema:

@@ -135,6 +135,8 @@ def test_a_long_csv_file_streams_and_takes_filters(tmp_path, monkeypatch):
     assert frame.filter(pl.col("id") == "777").select("emb").collect().rows() == [([777.5, 1],)]
     assert frame.head(500).filter(pl.col("id").str.ends_with("99")).collect().height == 5
     assert frame.select(pl.len()).collect().item() == 900
+    wide = read(tmp_path, "id\n" + "a\n" * 400 + "b" * 900 + "\nc\n")
+    assert wide["id"].to_list() == ["a"] * 400 + ["b" * 900, "c"]
     with pytest.raises(ss.LimitError, match="limit"):
         read(tmp_path, "id,emb\na,[1]\n" + "b" * 5000 + ",[2]\n")
 
@@ -240,6 +242,17 @@ def test_a_folder_is_read_in_name_order_with_its_partitions(dataset):
     expected = CLEAN.with_columns(shop=pl.Series(["007", "007", "7"]), year=pl.Series([2024, 2024, 2025]))
     assert_frame_equal(ss.scan(dataset).collect(), expected)
     assert_frame_equal(ss.scan(dataset / "shop=007" / "year=2024").collect(), CLEAN[:2])
+
+
+def test_a_folder_of_text_files(tmp_path):
+    parts = {"day=1/a.jsonl": '{"v": "[1, 2]"}', "day=1/b.jsonl": "", "day=2/a.jsonl": '{"id": 7, "v": "[3, 4]"}'}
+    for name, content in parts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    frame = ss.scan(tmp_path)
+    assert frame.collect().to_dicts() == [{"v": [1, 2], "id": None, "day": 1}, {"v": [3, 4], "id": 7, "day": 2}]
+    assert frame.filter(pl.col("v").list.first() > 1).select("day").collect().item() == 2
+    assert frame.select(pl.len()).collect().item() == 2
 
 
 def test_a_glob_leaves_out_a_writers_litter(dataset):

@@ -1,0 +1,168 @@
+"""The command line on Parquet files, and vectors read from text."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from benchmarks import datasets
+from benchmarks.harness import Case, Contender
+
+FOLDER = datasets.CACHE / "files"
+TEXT_ROWS = 5_000
+COPY = "import sys, polars as pl; pl.scan_parquet(sys.argv[1]).sink_parquet(sys.argv[2])"
+# A child's peak memory starts from its parent's, so a small process in between starts it and reports.
+MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def _made(name: str, write: Callable[[Path], object]) -> Path:
+    path = FOLDER / name
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        write(aside := path.with_name(f"part-{name}"))
+        aside.replace(path)
+    return path
+
+
+def _pairs(rows: int) -> Path:
+    """Pairs of WordNet vectors, as Polars writes them by default."""
+
+    def write(path: Path) -> None:
+        vectors = pl.Series(datasets.wordnet())
+        a, b = np.random.default_rng(0).integers(len(vectors), size=(2, rows))
+        pl.DataFrame({"id": np.arange(rows), "a": vectors[a], "b": vectors[b]}).write_parquet(path)
+
+    return _made(f"pairs-{rows}.parquet", write)
+
+
+def _process(*arguments: object) -> Callable[[], int]:
+    """Return a call that runs Python, and gives its peak memory in kilobytes."""
+    command = [sys.executable, "-S", "-c", MEASURE, sys.executable, *map(str, arguments)]
+    return lambda: int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def _score_case(rows: int) -> Case:
+    out = FOLDER / "out.parquet"
+
+    def inspect(peak: int) -> tuple[int, pl.DataFrame, int]:
+        scan = pl.scan_parquet(out)
+        found = peak, scan.tail(1000).collect(), scan.select(pl.len()).collect().item()
+        os.remove(out)
+        return found
+
+    def compare(ours: tuple, other: tuple) -> str:
+        (_peak, scored, _rows), (peak, table, written) = ours, other
+        assert written == rows
+        assert scored.select("id", "a", "b").equals(table.select("id", "a", "b"))
+        a, b = (table[name].to_numpy().astype(np.float64) for name in "ab")
+        cosines = (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        assert np.abs(scored["score"].to_numpy() - cosines).max() < 1e-6
+        return f"agrees; the process peaks at {peak / 1024:,.0f} MB"
+
+    def score() -> Callable[[], int]:
+        return _process("-m", "simsearch", "score", _pairs(rows), "--quiet", "-o", out)
+
+    return Case(
+        f"score {rows:,} x 384, Parquet to Parquet, whole process",
+        [
+            Contender("simsearch score", score, inspect, ours=True),
+            Contender("Polars, only reading and writing", lambda: _process("-c", COPY, _pairs(rows), out), inspect),
+        ],
+        compare,
+    )
+
+
+STYLES = {
+    "17-digit JSON": lambda vector: json.dumps(vector.tolist()),
+    "pgvector": lambda vector: f"[{','.join(map(str, vector))}]",
+}
+
+
+def _text_file(style: str) -> Path:
+    def write(path: Path) -> None:
+        cells = list(map(STYLES[style], datasets.wordnet()[:TEXT_ROWS]))
+        pl.DataFrame({"id": range(TEXT_ROWS), "emb": cells}).write_csv(path)
+
+    return _made(f"{style}-{TEXT_ROWS}.csv", write)
+
+
+def _parse(style: str) -> Callable[[], pl.Series]:
+    import simsearch as ss
+
+    frame = pl.read_csv(_text_file(style))
+    return lambda: frame.select(ss.sim("emb").parse()).to_series()
+
+
+def _decode(style: str) -> Callable[[], pl.Series]:
+    frame = pl.read_csv(_text_file(style))
+    pieces = pl.concat([piece.lazy() for piece in frame.iter_slices(250)])  # so that it uses every thread
+    query = pieces.select(pl.col("emb").str.json_decode(pl.List(pl.Float64)))
+    return lambda: query.collect().to_series()
+
+
+def _scan(style: str) -> Callable[[], pl.Series]:
+    import simsearch as ss
+
+    path = _text_file(style)
+    return lambda: ss.scan(path).collect()["emb"]
+
+
+def _scan_and_decode(style: str) -> Callable[[], pl.Series]:
+    path = _text_file(style)
+    return lambda: pl.scan_csv(path).with_columns(pl.col("emb").str.json_decode(pl.List(pl.Float64))).collect()["emb"]
+
+
+def _literal_eval(style: str) -> Callable[[], object]:
+    import pandas as pd
+
+    path = _text_file(style)
+    return lambda: pd.read_csv(path, converters={"emb": ast.literal_eval})["emb"]
+
+
+def _matrix(column: pl.Series) -> np.ndarray:
+    return np.array(column.to_list())
+
+
+def _identical(ours: np.ndarray, other: np.ndarray) -> str:
+    assert ours.shape == (TEXT_ROWS, 384)
+    assert np.array_equal(ours, other)
+    return "identical"
+
+
+def _text_cases(style: str) -> list[Case]:
+    size = f"{TEXT_ROWS:,} x 384"
+    cells = [
+        Contender(".sim.parse()", partial(_parse, style), _matrix, ours=True),
+        Contender("Polars json_decode", partial(_decode, style), _matrix),
+    ]
+    files = [
+        Contender("ss.scan", partial(_scan, style), _matrix, ours=True),
+        Contender("Polars scan_csv and json_decode", partial(_scan_and_decode, style), _matrix),
+        Contender("pandas and ast.literal_eval", partial(_literal_eval, style), _matrix, once=True),
+    ]
+    return [
+        Case(f"text cells, {style}, {size}", cells, _identical),
+        Case(f"text in CSV, {style}, {size}", files, _identical),
+    ]
+
+
+def _help_case() -> Case:
+    contenders = [
+        Contender("simsearch --help", partial(_process, "-m", "simsearch", "--help"), lambda _peak: None, ours=True),
+        Contender("import polars", partial(_process, "-c", "import polars"), lambda _peak: None, rival=False),
+    ]
+    return Case("help, whole process", contenders, lambda _ours, _other: "")
+
+
+def cases() -> list[Case]:
+    texts = [case for style in STYLES for case in _text_cases(style)]
+    return [_score_case(40_000), _score_case(400_000), *texts, _help_case()]

@@ -49,3 +49,34 @@ def split(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     held_out = np.zeros(len(vectors), bool)
     held_out[np.random.default_rng(0).choice(len(vectors), QUERY_ROWS, replace=False)] = True
     return vectors[~held_out], vectors[held_out]
+
+
+def million() -> np.ndarray:
+    """Return 1,005,000 blends of WordNet vectors: a gloss, one of its 100 nearest, and 0.7 of a random one."""
+
+    def make() -> np.ndarray:
+        import simsearch as ss
+
+        glosses, random = wordnet(), np.random.default_rng(0)
+        nearest = ss.Index.build(glosses).search(glosses, k=101)["id"].to_numpy().reshape(-1, 101)
+        blends = np.empty((1_000_000 + QUERY_ROWS, glosses.shape[1]), np.float32)
+        for block in np.array_split(blends, 100):
+            first, other = random.integers(len(glosses), size=(2, len(block)))
+            related = nearest[first, random.integers(1, 101, len(block))]
+            block[:] = glosses[first] + glosses[related] + 0.7 * glosses[other]
+            block /= np.linalg.norm(block, axis=1, keepdims=True)
+        return blends
+
+    return cached("wordnet-blends", make)
+
+
+def e5() -> np.ndarray:
+    """Return intfloat/e5-small-v2 vectors of every fourth gloss. They lie in a narrow cone, unlike MiniLM's."""
+
+    def make() -> np.ndarray:
+        from sentence_transformers import SentenceTransformer
+
+        texts = [f"passage: {gloss}" for gloss in wordnet_glosses()[::4]]
+        return SentenceTransformer("intfloat/e5-small-v2").encode(texts, batch_size=64, normalize_embeddings=True)
+
+    return cached("wordnet-e5", make)

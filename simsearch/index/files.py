@@ -29,7 +29,7 @@ _DATA_FILE = re.compile(rf"({'|'.join(_ENDINGS)})-[0-9a-f]{{16}}\.\w+|\.{re.esca
 
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _checksum_of(manifest: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
 from simsearch.index.table import UNNAMED, Input, check_ids, conform, read_input
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
-from simsearch.search.run import Engine
+from simsearch.search.schedule import Engine
 from simsearch.search.training import check_recall
 
 

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from simsearch.errors import OptionError, SchemaError, require_columns, require_unused
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
 from simsearch.index.table import Input, read_input
+from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits
 from simsearch.search.rows import Rows, read_rows, report_undefined
 
 DEFAULT_K = 10
 MAX_HITS = 50_000_000
+_HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.uint32()})
 
 Keys = str | Sequence[str] | Mapping[str, str]
 Columns = str | pl.Expr | Sequence[str | pl.Expr]
@@ -60,7 +63,7 @@ def query_keys(snapshot: Snapshot, given: Input, by: Keys) -> pl.DataFrame:
     return pl.DataFrame([table[ours].alias(theirs) for ours, theirs in names.items()])
 
 
-def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> np.ndarray[Any, Any]:
+def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
     if isinstance(exclude, str):
         table = _table_of(given, "exclude")
         require_columns([exclude], table.columns)
@@ -74,20 +77,14 @@ def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> np.ndarray[
 def check_columns(snapshot: Snapshot, columns: Columns | None) -> None:
     if columns is not None:
         names = snapshot.select(snapshot.segments[0].table.clear(), columns).columns
-        require_unused(["query", "id", "score", "rank"], names, "ask for it as pl.col(name).alias(another_name)")
+        require_unused(_HITS.names, names, "ask for it as pl.col(name).alias(another_name)")
 
 
 def hits_frame(snapshot: Snapshot, hits: Hits, columns: Columns | None) -> pl.DataFrame:
-    rows = pl.Series("id", hits.row)
-    frame = pl.DataFrame(
-        [
-            pl.Series("query", hits.query),
-            rows if snapshot.ids_are_positions else snapshot.ids.gather(rows),
-            pl.Series("score", hits.score),
-            pl.Series("rank", hits.ranks()),
-        ]
-    )
-    return frame if columns is None else frame.with_columns(*snapshot.select(snapshot.table[rows], columns))
+    frame = pl.DataFrame(pa.RecordBatch.from_arrays([*hits, hits.ranks()], schema=_HITS))
+    if columns is not None:
+        frame = frame.with_columns(*snapshot.select(snapshot.table[frame["id"]], columns))
+    return frame if snapshot.ids_are_positions else frame.replace_column(1, snapshot.ids[frame.to_series(1)])
 
 
 def mean_recall(found: Hits, true: Hits, query_count: int) -> float:

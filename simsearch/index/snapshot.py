@@ -103,7 +103,7 @@ class Snapshot:
         if not isinstance(where, pl.Expr):
             raise OptionError(f"where must be a Polars expression; found {where!r}")
         result = self.select(self.live_table, where)
-        if result.dtypes not in ([pl.Boolean], [pl.Null]) or len(result) not in (1, len(self)):
+        if result.width != 1 or result.dtypes[0] not in (pl.Boolean(), pl.Null()) or len(result) not in (1, len(self)):
             raise SchemaError(f"where should give one Boolean per row; found {len(result):,} rows of {result.dtypes}")
         passes = result.to_series().cast(pl.Boolean).fill_null(False).to_numpy()
         if len(passes) == self.starts[-1]:

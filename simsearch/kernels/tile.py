@@ -102,7 +102,7 @@ class _Tile:
         """Return the int32 products of these queries' codes with those of these vectors of rows."""
         builder, integers = self.builder, ir.VectorType(INT32, self.isa.lanes)
         offset = integers([-(self.isa.query_levels + 1)] * self.isa.lanes)
-        sums = {}
+        sums: dict[tuple[int, int], Any] = {}
         for vector in vectors:
             initial = builder.mul(builder.fptosi(self.row_word(vector, INT64(CODE_SUM), _FLOAT), integers), offset)
             sums |= {(query, vector): cgutils.alloca_once_value(builder, initial) for query in queries}

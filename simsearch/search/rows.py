@@ -12,8 +12,7 @@ from simsearch.errors import DataError, LimitError, SchemaError, require_choice
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
-from simsearch.vectors.base import Vectors, VectorType, block_spans
-from simsearch.vectors.labels import at_row
+from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
 
 Metric = Literal["cosine", "dot"]
 MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
@@ -69,7 +68,7 @@ def read_rows(
 
     def convert(span: tuple[int, int]) -> None:
         start, stop = span
-        block = vectors.block_of_width(start, stop, width)
+        block = vectors.block_of_width(start, stop, width, first_row=first_row)
         if block.valid is not None:
             defined[start:stop] = block.valid
         too_large = store_rows(matrix[start:stop], defined[start:stop], loadable(block.matrix), metric == "cosine")

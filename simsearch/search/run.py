@@ -1,54 +1,23 @@
-"""The one search: chooses a screen, shares the work between threads, and merges it."""
+"""The one search, and the shortcuts it takes: inverted lists, and guessed cut-offs."""
 
-import threading
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from typing import Any
 
 import numpy as np
 
-from simsearch import parallel
 from simsearch.errors import OptionError, SchemaError, require_choice
-from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.scan import FIRST_SLOT, MOST_MEMBERS, STOP_SLOT, plan_visits, trim_visits
+from simsearch.kernels.jit import Array
 from simsearch.kernels.storing import FLOAT32_MAX
 from simsearch.kernels.tile import instruction_set
 from simsearch.options import finite_number, whole_number
-from simsearch.progress import progress
-from simsearch.search.corpus import TINY_PAIRS, Corpus
-from simsearch.search.faiss_screen import faiss_screen
-from simsearch.search.hits import Hits, best, concatenate, require_few_hits
-from simsearch.search.int8_screen import int8_screen
-from simsearch.search.lists import SAMPLE_QUERIES, Evidence
+from simsearch.search.corpus import Corpus
+from simsearch.search.hits import Hits, concatenate, require_few_hits
+from simsearch.search.lists import SAMPLE_QUERIES, Evidence, Lists
 from simsearch.search.rows import Rows
-from simsearch.search.task import Screen, Task, finish, no_screen
+from simsearch.search.schedule import Engine, Request, run
 
-Engine = Literal["auto", "int8", "faiss"]
-
-# Rough costs, in int8 products of one query with one row. They choose between ways that give the same answer.
-_READ_COST, _EXACT_COST, _CODING_COST = 15, 50, 300
-_WORTH_THREADS = 100_000_000  # cost times width
-_NO_MASK, _NO_ROWS = frozen(np.empty(0, bool)), frozen(np.empty(0, np.int64))
-
-
-@dataclass
-class _Request:
-    """A search's options. Each array but `allowed` has an element per query."""
-
-    queries: Array
-    k: int | None
-    cutoffs: Array
-    groups: Array  # -1 for a query that matches nothing
-    grouped: bool
-    allowed: Array | None
-    skip: Array | None
-    before: Array | None
-    max_hits: int | None
-    engine: Engine
-
-    def take(self, which: Array | slice) -> "_Request":
-        skip, before = (None if rows is None else rows[which] for rows in (self.skip, self.before))
-        per_query = self.queries[which], self.k, self.cutoffs[which], self.groups[which]
-        return _Request(*per_query, self.grouped, self.allowed, skip, before, self.max_hits, self.engine)
+# Cut-offs are guessed from one row in this many, for searches with at least this k and this many queries.
+_GUESS_STRIDE, _GUESS_FROM = 16, 64
 
 
 def check_options(k: int | None, threshold: float | None, engine: Any = "auto") -> None:
@@ -96,15 +65,16 @@ def search(
     if groups is None:
         wanted = np.subtract(queries.defined, 1, dtype=np.int64)
     else:
-        wanted = np.where(queries.defined & (groups >= 0) & (groups < len(corpus.bounds) - 1), groups, -1)
+        wanted = np.where(queries.defined & (groups >= 0) & (groups < len(corpus.bounds) - 1), groups, np.int64(-1))
     mask = allowed if live is None else live if allowed is None else allowed & live
-    skip, before = (None if rows is None else np.ascontiguousarray(rows, np.int64) for rows in (skip, before))
+    skip = None if skip is None else np.ascontiguousarray(skip, np.int64)
+    before = None if before is None else np.ascontiguousarray(before, np.int64)
     k = None if k is None or k >= len(corpus.order) else int(k)
-    request = _Request(queries.matrix, k, cutoffs, wanted, groups is not None, mask, skip, before, max_hits, engine)
+    request = Request(queries.matrix, cutoffs, wanted, skip, before, k, groups is not None, mask, max_hits, engine)
 
     lists = corpus.lists
     if lists is None or exact or groups is not None:
-        return _run(corpus, request, None)
+        return _exactly(corpus, request)
     probes = None
     if allowed is None:
         # Removed rows push the k-th live one deeper. With `before`, any row above the threshold may be the best.
@@ -112,118 +82,42 @@ def search(
         depth = None if k is None or before is not None else round(k * lists.trained_rows / left)
         probes = lists.probes(depth, threshold)
     if probes is None and len(queries) >= 2 * SAMPLE_QUERIES:
-        probes = _probes_measured_on(corpus, request)
-    return _refill(corpus, request, _run(corpus, request, probes)) if probes else _run(corpus, request, None)
+        probes = _probes_measured_on(corpus, lists, request)
+    if probes is None:
+        return _exactly(corpus, request)
+    return _refill(corpus, request, run(corpus, request, probes), cutoffs == -np.inf)
 
 
-def _probes_measured_on(corpus: Corpus, request: _Request) -> int | None:
+def _exactly(corpus: Corpus, request: Request) -> Hits:
+    """With a large k, cut-offs rise slowly. So start from a cautious guess, made on a sample of the rows."""
+    k, query_count = request.k or 0, len(request.queries)
+    if min(k, query_count) < _GUESS_FROM or len(corpus.order) < _GUESS_STRIDE * k or request.grouped:
+        return run(corpus, request)
+    sampled = np.random.default_rng(0).integers(_GUESS_STRIDE, size=len(corpus.rows), dtype=np.uint8) == 0
+    depth = math.ceil(k / _GUESS_STRIDE + 3 * math.sqrt(k / _GUESS_STRIDE))
+    guesses = run(corpus.restricted(sampled), request._replace(k=depth, max_hits=None)).kth_scores(query_count, depth)
+    hits = run(corpus, request._replace(cutoffs=np.maximum(request.cutoffs, guesses)))
+    return _refill(corpus, request, hits, guesses > request.cutoffs)
+
+
+def _probes_measured_on(corpus: Corpus, lists: Lists, request: Request) -> int | None:
     """Choose the probes by searching some of these very queries exactly, where the build's evidence says nothing."""
-    assert corpus.lists is not None
     sample = request.take(np.random.default_rng(0).permutation(len(request.queries))[: SAMPLE_QUERIES // 2])
-    hits = _run(corpus, sample, None)
-    needed = corpus.lists.router.probes_to_reach(sample.queries, hits.query, corpus.groups()[hits.row])
-    return corpus.lists.worthwhile(Evidence(hits.query, hits.score, needed).probes_for(corpus.lists.recall))
+    hits = _exactly(corpus, sample)
+    needed = lists.router.probes_to_reach(sample.queries, hits.query, corpus.groups()[hits.row])
+    return lists.worthwhile(Evidence(hits.query, hits.score, needed).probes_for(lists.recall))
 
 
-def _refill(corpus: Corpus, request: _Request, hits: Hits) -> Hits:
-    """Search exactly for the queries whose lists held fewer than k rows."""
+def _refill(corpus: Corpus, request: Request, hits: Hits, suspect: Array) -> Hits:
+    """Search again, with no shortcut, for the suspect queries that have fewer than k hits."""
     query_count = len(request.queries)
     if request.k is None or len(hits.row) == request.k * query_count:
         return hits
-    short = (np.bincount(hits.query, minlength=query_count) < request.k) & (request.cutoffs == -np.inf)
-    again = np.flatnonzero(short & (request.groups >= 0))
+    short = suspect & (request.groups >= 0) & (np.bincount(hits.query, minlength=query_count) < request.k)
+    again = np.flatnonzero(short)
     if not len(again):
         return hits
-    exact = _run(corpus, request.take(again), None)
-    hits = best(
-        concatenate([hits.take(~short[hits.query]), exact._replace(query=again[exact.query])]), query_count, None
-    )
+    exact = run(corpus, request.take(again))
+    hits = concatenate([hits.take(~short[hits.query]), exact._replace(query=again[exact.query])])
     require_few_hits(len(hits.row), request.max_hits)
-    return hits
-
-
-def _pairs(corpus: Corpus, request: _Request, probes: int | None) -> int:
-    """Return about how many pairs of query and row the search compares."""
-    if request.grouped:
-        return int(np.diff(corpus.bounds)[request.groups[request.groups >= 0]].sum())
-    pairs = len(request.queries) * len(corpus.order)
-    return pairs if probes is None else pairs * probes // (len(corpus.bounds) - 1)
-
-
-def _choose_screen(corpus: Corpus, request: _Request, pairs: int) -> tuple[Corpus, Screen]:
-    """Return the screen, and the corpus narrowed to the allowed rows if that is cheaper than skipping the others."""
-    slots = len(corpus.order)
-    uses_faiss = request.engine == "faiss" or instruction_set() is None
-    if request.allowed is not None:
-        share = np.count_nonzero(request.allowed) / len(request.allowed)
-        whole_cost = pairs + _READ_COST * min(pairs, slots) + (0 if corpus.has_codes else _CODING_COST * slots)
-        narrow_cost = share * min(pairs * _EXACT_COST, pairs + slots * _CODING_COST) + 2 * slots
-        if share < 0.5 if uses_faiss else narrow_cost < whole_cost:
-            corpus = corpus.restricted(request.allowed)
-            pairs, slots = int(pairs * share), len(corpus.order)
-    if not slots:
-        return corpus, no_screen
-    if request.engine == "auto" and pairs <= TINY_PAIRS:
-        return corpus, no_screen
-    if uses_faiss:
-        return corpus, faiss_screen
-    if request.engine == "auto" and not corpus.has_codes and pairs * _EXACT_COST < slots * _CODING_COST:
-        return corpus, no_screen
-    corpus.prepare()
-    return corpus, int8_screen
-
-
-def _run(corpus: Corpus, request: _Request, probes: int | None) -> Hits:
-    corpus, screen = _choose_screen(corpus, request, _pairs(corpus, request, probes))
-    query_count, k, pairs = len(request.queries), request.k, _pairs(corpus, request, probes)
-    whole_corpus = not request.grouped and probes is None
-    bounds = np.array([0, len(corpus.order)]) if whole_corpus else corpus.bounds
-
-    cost = pairs * _EXACT_COST if screen is no_screen else pairs + _READ_COST * min(pairs, len(corpus.order))
-    threads = parallel.thread_count() if (cost + 500 * query_count) * corpus.rows.width > _WORTH_THREADS else 1
-    # A few queries share out the rows; many share out themselves. Visits to lists or groups fill up only if a task
-    # has many queries.
-    shares = threads if whole_corpus and query_count < 48 * threads else 1
-    most = min(MOST_MEMBERS if whole_corpus else 16_384, max(6, (1 << 17) // (k or 1)))
-    spans = parallel.spans(query_count, min(most, -(-query_count * shares // threads)))
-    lock, hit_count = threading.Lock(), 0
-
-    def count_hits(count: int) -> None:
-        nonlocal hit_count
-        with lock:
-            hit_count += count
-        if shares == 1 or k is None:  # otherwise the merge may still drop some
-            require_few_hits(hit_count, request.max_hits)
-
-    def run_task(place: tuple[tuple[int, int], int]) -> Hits:
-        (start, stop), share = place
-        part = request if stop - start == query_count else request.take(slice(start, stop))
-        task = _plan(corpus, part, probes, bounds, share, shares)
-        hits = finish(task, screen, count_hits)
-        advance((stop - start) / shares)
-        return hits._replace(query=hits.query + start) if start else hits
-
-    with progress("Searching", query_count) as advance:
-        hits = concatenate(parallel.run(run_task, [(span, share) for span in spans for share in range(shares)]))
-    if shares > 1:
-        hits = best(hits, query_count, k)
-        require_few_hits(len(hits.row), request.max_hits)
-    return hits
-
-
-def _plan(corpus: Corpus, request: _Request, probes: int | None, bounds: Array, share: int, shares: int) -> Task:
-    lists = request.groups.astype(np.int64, copy=False)[:, None]
-    if probes is not None and corpus.lists is not None:
-        lists = corpus.lists.router.nearest(request.queries, probes) | lists  # -1 stays -1
-    members, counts = np.empty(lists.size, np.int32), np.empty(len(bounds) - 1, np.int64)
-    visits = np.empty((min(lists.size, 2 * len(counts) + lists.size // MOST_MEMBERS), 4), np.int64)
-    visits = visits[: plan_visits(visits, members, counts, np.ascontiguousarray(lists), bounds)]
-
-    skip, before = (_NO_ROWS if rows is None else frozen(rows) for rows in (request.skip, request.before))
-    if len(before) and (corpus.ascending or bounds is corpus.bounds):
-        trim_visits(visits, members, corpus.order, before)
-    if shares > 1:
-        stops = visits[:, STOP_SLOT].copy()
-        visits[:, FIRST_SLOT], visits[:, STOP_SLOT] = stops * share // shares, stops * (share + 1) // shares
-    rules = (_NO_MASK if request.allowed is None else frozen(request.allowed), skip, before)
-    return Task(corpus, request.queries, request.k, request.cutoffs.copy(), rules, visits, members)
+    return hits.take(np.argsort(hits.query, kind="stable"))

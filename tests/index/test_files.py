@@ -104,7 +104,7 @@ def save_until(count, path):
     files.save(new, path)
     os._exit(0)
 
-old, new = ss.Index.build(np.eye(2)), contents.contents_of(ss.Index.build(np.eye(3)))
+old, new = ss.Index.build(np.eye(2)), contents.contents_of(ss.Index.build(np.eye(3)).snapshot)
 ipc = new.table.write_ipc(None).getvalue()
 new = new._replace(table=types.SimpleNamespace(schema={}, write_ipc=lambda file: file.write(ipc)))
 path, first_save = pathlib.Path(sys.argv[1]), sys.argv[2] == "first"

@@ -34,9 +34,9 @@ def test_a_lesser_cpu_gives_the_same_answers(feature):
 
 OVERRUN = """
 import numpy as np, pytest
-from simsearch.kernels.rowwise import dot
+from simsearch.kernels.scores import dot
 with pytest.raises(IndexError):
-    dot(np.empty(3), np.ones((2, 20)), np.ones((2, 20)), 1.0)
+    dot(np.empty((1, 3)), np.ones((2, 20)), np.ones((2, 20)), 1.0)
 """
 
 

@@ -109,6 +109,15 @@ def test_threads_batches_and_shards_change_nothing(engine, kind):
 
 
 @each_engine
+@pytest.mark.parametrize("kind", ["normal", "ties"])
+def test_a_large_k_is_exact_even_where_its_guessed_cutoff_is_too_high(engine, kind):
+    matrix = awkward(kind, 3_000, 8, np.random.default_rng(2))
+    corpus, queries = rows_of(matrix[:1_500]), rows_of(matrix[1_500:])  # a few in a thousand guesses fail
+    hits = search(Corpus(corpus), queries, k=64, engine=engine)
+    assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), 64)
+
+
+@each_engine
 def test_more_tied_candidates_than_a_buffer_holds(engine):
     corpus, queries = rows_of(np.ones((30_000, 8))), rows_of(np.ones((20, 8)))
     hits = search(Corpus(corpus), queries, k=3, engine=engine)

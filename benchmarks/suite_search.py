@@ -1,0 +1,115 @@
+"""Exact search beside FAISS's `IndexFlatIP`, as installed and with its best BLAS kernel."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks import datasets
+from benchmarks.harness import Case, Contender, best_blas
+
+AVX2_ONLY = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+sse4.2,+avx,+avx2,+fma,+f16c"}
+FAISS_AVX2 = {"OPENBLAS_CORETYPE": "Haswell", "FAISS_OPT_LEVEL": "avx2", "FAISS_SIMD_LEVEL": "AVX2"}
+
+
+def unit(matrix):
+    return np.ascontiguousarray(matrix / np.linalg.norm(matrix, axis=1, keepdims=True), np.float32)
+
+
+def wordnet(rows=None, queries=None):
+    corpus, held_out = datasets.split(datasets.wordnet())
+    return corpus[:rows], held_out[:queries]
+
+
+def million(queries):
+    corpus, held_out = datasets.split(datasets.million())
+    return corpus, held_out[:queries]
+
+
+def of_width(width, rows, queries):
+    """WordNet vectors through a random layer, for widths that the model does not have."""
+    weight = np.random.default_rng(0).normal(size=(384, width)).astype(np.float32)
+    return tuple(unit(np.tanh(matrix @ weight)) for matrix in wordnet(rows, queries))
+
+
+def duplicated():
+    corpus, queries = wordnet(1_000, 2_000)
+    return corpus[np.random.default_rng(0).integers(1_000, size=100_000)], queries
+
+
+def second_model():
+    return tuple(matrix[:rows] for matrix, rows in zip(datasets.split(datasets.e5()), (None, 2_000), strict=True))
+
+
+def passing(rows, share):
+    return np.random.default_rng(0).random(rows) < share
+
+
+def ours(data, k, share=None, engine="auto", string_ids=False):
+    import polars as pl
+
+    import simsearch as ss
+
+    corpus, queries = data()
+    frame = pl.DataFrame({"emb": corpus, "passes": passing(len(corpus), share or 1)})
+    frame = frame.with_columns(sku=pl.format("sku-{}", pl.int_range(pl.len())))
+    index = ss.Index.build(frame, id="sku" if string_ids else None)
+    return lambda: index.search(queries, k, where=None if share is None else pl.col("passes"), engine=engine)
+
+
+def flat(data, k, share=None):
+    import faiss
+
+    corpus, queries = data()
+    index = faiss.IndexFlatIP(corpus.shape[1])
+    index.add(corpus)
+    if share is None:
+        return lambda: index.search(queries, k)[0]
+    bitmap = np.packbits(passing(len(corpus), share), bitorder="little")
+    selector = faiss.IDSelectorBitmap(bitmap)
+    return lambda: index.search(queries, k, params=faiss.SearchParameters(sel=selector))[0]
+
+
+def same_scores(first, other):
+    """Compare scores rank by rank, which ties cannot upset."""
+    np.testing.assert_allclose(other, first, atol=2e-6)
+    return "agrees"
+
+
+def case(work: str, data: Callable, k: int = 10, *, share=None, more=(), peers=None, env=None, **options) -> Case:
+    def scores(frame):
+        return frame["score"].to_numpy()
+
+    def found(matrix):
+        return matrix[matrix > -2]  # FAISS pads with the lowest float
+
+    contenders = [Contender("simsearch", partial(ours, data, k, share, **options), scores, ours=True, env=env or {})]
+    for name, engine, settings in more:
+        contenders.append(Contender(name, partial(ours, data, k, share, engine), scores, ours=True, env=settings))
+    for name, settings in peers or [("IndexFlatIP, best BLAS", best_blas())]:
+        contenders.append(Contender(name, partial(flat, data, k, share), found, env=settings))
+    return Case(work, contenders, same_scores)
+
+
+def cases() -> Iterator[Case]:
+    both = [("IndexFlatIP, best BLAS", best_blas()), ("IndexFlatIP, as installed", {})]
+    through_faiss = [('simsearch, engine="faiss", best BLAS', "faiss", best_blas())]
+    yield case("top-10, 5,000 queries, WordNet", wordnet, more=through_faiss, peers=both)
+    yield case("top-10, one query, WordNet", partial(wordnet, queries=1), more=through_faiss)
+    for share in (0.5, 0.01, 0.0001):
+        yield case(f"filter passing {share * 100:g}%, 500 queries, WordNet", partial(wordnet, queries=500), share=share)
+        yield case(f"filter passing {share * 100:g}%, 50 queries, a million", partial(million, 50), share=share)
+    yield case("filter passing 1%, one query, WordNet", partial(wordnet, queries=1), share=0.01)
+
+    for k in (1, 100, 1_000):
+        yield case(f"top-{k:,}, 2,000 queries, WordNet", partial(wordnet, queries=2_000), k)
+    yield case("top-10, 1,000 queries, a million", partial(million, 1_000))
+    yield case("top-10, 1,000 queries, 1,000 rows", partial(wordnet, 1_000, 1_000))
+    yield case("top-10, one query, 1,000 rows", partial(wordnet, 1_000, 1))
+    yield case("string ids, 2,000 queries, WordNet", partial(wordnet, queries=2_000), string_ids=True)
+    yield case("100 copies of each row, 2,000 queries", duplicated)
+    yield case("e5-small-v2, 2,000 queries", second_model)
+    for width, rows in ((3, 100_000), (100, 100_000), (768, 50_000), (3_072, 20_000)):
+        yield case(f"width {width:,}, {rows:,} rows, 2,000 queries", partial(of_width, width, rows, 2_000))
+    avx2 = [("IndexFlatIP, AVX2", FAISS_AVX2)]
+    yield case("AVX2 only, 2,000 queries, WordNet", partial(wordnet, queries=2_000), env=AVX2_ONLY, peers=avx2)

@@ -49,7 +49,7 @@ def best_blas() -> dict[str, str]:
     return {"OPENBLAS_CORETYPE": "SkylakeX" if "avx512f" in Path("/proc/cpuinfo").read_text() else "Haswell"}
 
 
-def _status_bytes(name: str) -> int:
+def status_bytes(name: str) -> int:
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
@@ -60,10 +60,10 @@ def measure(contender: Contender) -> Measured:
         call()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resident, started = _status_bytes("VmRSS"), time.perf_counter()
+    resident, started = status_bytes("VmRSS"), time.perf_counter()
     result = call()
     times = [time.perf_counter() - started]
-    extra_bytes = _status_bytes("VmHWM") - resident
+    extra_bytes = status_bytes("VmHWM") - resident
     while not contender.once and (sum(times) < REPEAT_SECONDS or (len(times) < 3 and times[0] < 2)):
         started = time.perf_counter()
         call()

@@ -1,0 +1,61 @@
+"""A search is a good guest: it stops on Ctrl-C, survives a fork, and leaves thread settings alone."""
+
+import subprocess
+import sys
+
+import faiss
+import pytest
+
+import simsearch as ss
+from tests.search.reference import clustered, each_engine
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+
+SET_UP = """
+import os, signal, sys, threading
+import numpy as np
+from simsearch.search.corpus import Corpus
+from simsearch.search.run import search
+from tests.search.reference import as_tuples, clustered, rows_of
+rows, engine = rows_of(clustered(300_000, 128)), sys.argv[1]
+corpus, few = Corpus(rows), rows.take(slice(200))
+expected = as_tuples(search(corpus, few, k=3, engine=engine))
+"""
+INTERRUPT = """
+from simsearch.search import schedule
+plan, planned = schedule._plan, []
+def plan_then_interrupt(*arguments):
+    planned.append(None)
+    if len(planned) == 3:
+        os.kill(os.getpid(), signal.SIGINT)
+    return plan(*arguments)
+schedule._plan = plan_then_interrupt
+try:
+    search(corpus, rows, k=3, engine=engine)  # 391 tasks
+except KeyboardInterrupt:
+    assert len(planned) < 4 + 2 * os.cpu_count()
+    schedule._plan = plan
+    print(as_tuples(search(corpus, few, k=3, engine=engine)) == expected)
+"""
+FORK = """
+if not os.fork():
+    print(as_tuples(search(corpus, few, k=3, engine=engine)) == expected, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@each_engine
+@pytest.mark.parametrize("script", [INTERRUPT, FORK], ids=["interrupt", "fork"])
+def test_searches_still_work_after(script, engine):
+    assert subprocess.check_output([sys.executable, "-c", SET_UP + script, engine], text=True, timeout=300) == "True\n"
+
+
+def test_faiss_keeps_its_thread_setting():
+    before = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(3)
+    try:
+        ss.Index.build(clustered(2_000)).search(clustered(5), engine="faiss")
+        assert faiss.omp_get_max_threads() == 3
+    finally:
+        faiss.omp_set_num_threads(before)

@@ -1,30 +1,69 @@
 """Progress bars for long work, on standard error, when a person is watching."""
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 
 QUIET_SECONDS = 1.0
+_REFRESH_SECONDS = 0.1
 
 _display = threading.Lock()
+_bar = ExitStack()  # of the work that holds the display
 
 
 def _watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _open_bar(stack: ExitStack, description: str, total: float | None, done: float) -> Callable[[float], None]:
+@dataclass
+class _Work:
+    description: str
+    total: float | None
+    done: float = 0.0
+    started: float = field(default_factory=time.monotonic)
+    ended: threading.Event = field(default_factory=threading.Event)
+    _counting: threading.Lock = field(default_factory=threading.Lock)
+    _finish: float = math.inf
+
+    def advance(self, amount: float) -> None:
+        with self._counting:
+            self.done += amount
+            if self.total and self.done:
+                self._finish = self.started + (time.monotonic() - self.started) * self.total / self.done
+
+    def time_left(self) -> str:
+        if self._finish == math.inf:
+            return ""
+        minutes, seconds = divmod(max(0, math.ceil(self._finish - time.monotonic())), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+
+
+def _show(work: _Work) -> None:
+    """Draw the bar on a thread of its own, so that it appears even during a long first step."""
+    if work.ended.wait(QUIET_SECONDS):
+        return
     from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 
     # A notebook's stream understands a terminal's codes, and that way needs no widgets.
     console = Console(stderr=True, force_terminal=True, force_jupyter=False)
-    bar = stack.enter_context(Progress(console=console, transient=True, redirect_stdout=False))
-    task = bar.add_task(escape(description), total=total, completed=int(done))
-    return lambda completed: bar.update(task, completed=completed)
+    name, left = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[left]}")
+    columns = SpinnerColumn("line"), name, BarColumn(), TaskProgressColumn(), left
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        description = "".join(character if character.isprintable() else "?" for character in work.description)
+        task = bar.add_task(description, total=work.total, left="")
+        while not work.ended.is_set():
+            bar.update(task, completed=work.done, left=work.time_left(), refresh=True)
+            work.ended.wait(_REFRESH_SECONDS)
+
+
+def clear() -> None:
+    """Take the bar down now. After an error, a suspended generator may still be holding one."""
+    _bar.close()
 
 
 @contextmanager
@@ -43,18 +82,12 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
         yield lambda amount: None
         return
 
-    started, done, lock = time.monotonic(), 0.0, threading.Lock()
-    show: Callable[[float], None] | None = None
-
-    def advance(amount: float) -> None:
-        nonlocal done, show
-        with lock:
-            done += amount
-            if show is not None:
-                show(done)
-            elif time.monotonic() - started > QUIET_SECONDS:
-                show = _open_bar(stack, description, total, done)
-
+    work = _Work(description, total)
+    drawing = threading.Thread(target=_show, args=[work], name="simsearch-progress", daemon=True)
     with ExitStack() as stack:
         stack.callback(_display.release)
-        yield advance
+        drawing.start()
+        stack.callback(clear)
+        _bar.callback(drawing.join)
+        _bar.callback(work.ended.set)
+        yield work.advance

@@ -1,5 +1,6 @@
 """The list of commands, and how a run ends."""
 
+import gc
 import os
 import signal
 import sys
@@ -73,10 +74,12 @@ def execute(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # unwinds, so no part file stays
+    gc.set_threshold(100_000)  # loading Numba makes many objects and no garbage
     status = execute(sys.argv[1:])
     if status:
         # Polars may still be reading ahead on other threads, which would abort an orderly exit of the interpreter.
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # nor is there a point in collecting them on the way out
     sys.exit(0)

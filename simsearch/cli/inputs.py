@@ -18,7 +18,7 @@ from simsearch.io.read import find_vector_columns, open_table
 from simsearch.jobs.parquet import ParquetTable, close_cursors
 from simsearch.progress import progress
 
-BLOCK_BYTES = 24 << 20
+BLOCK_BYTES = 17 << 20  # just over the row groups that jobs write, which Polars then reads whole
 
 
 class Source:

@@ -82,6 +82,7 @@ class Run:
         return not self._piped if self._verbose is None else self._verbose
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        progress.clear()
         with self._stack:
             if isinstance(error, SimsearchError):
                 raise type(error)(self._in_our_words(error)) from error
@@ -198,4 +199,7 @@ class Run:
             client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError, TypeError) as error:
             raise OptionError(f"no Dask scheduler answers at {address}; is it running? ({error})") from None
-        return self._stack.enter_context(client).get_executor()
+        self._stack.callback(client.close)
+        if not client.nthreads():  # type: ignore[no-untyped-call]
+            say(f"simsearch: waiting for a worker; start one with: dask worker {address}")
+        return client.get_executor()  # type: ignore[no-untyped-call]

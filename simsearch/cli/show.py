@@ -1,6 +1,7 @@
 """Results on standard output: a table for a person, JSON Lines for a program."""
 
 import io
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -30,6 +31,17 @@ def _cell(value: Any, dtype: pl.DataType) -> str:
     return printable(str(value)[:SHOWN_CHARACTERS])
 
 
+def _column(series: pl.Series) -> list[str]:
+    """Return the name and the cells, with decimal points lined up."""
+    cells = [_cell(value, series.dtype) for value in series.to_list()]
+    if series.dtype.is_float():
+        parts = [cell.partition(".") for cell in cells]
+        decimals = max((len(fraction) for _whole, _point, fraction in parts if fraction.isdigit()), default=0)
+        plain = re.compile(r"-?\d+(\.\d+)?")
+        cells = [f"{float(cell):.{decimals}f}" if plain.fullmatch(cell) else cell for cell in cells]
+    return [printable(series.name), *cells]
+
+
 def _fit(widths: list[int], least: list[int], room: int) -> list[int]:
     """Narrow the widest columns until all fit, or none can give more."""
     widths = list(widths)
@@ -51,9 +63,7 @@ def print_table(batches: Iterable[pl.DataFrame]) -> None:
             head = pl.concat([head, batch.head(SHOWN_ROWS - rows)]) if head.width else batch.head(SHOWN_ROWS)
         rows += len(batch)
     head = as_json_types(head.lazy()).collect()
-    columns = [
-        (series, [printable(series.name), *(_cell(v, series.dtype) for v in series.to_list())]) for series in head
-    ]
+    columns = [(series, _column(series)) for series in head]
 
     console, hidden = Console(highlight=False), 0
     while True:

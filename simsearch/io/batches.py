@@ -1,7 +1,9 @@
 """Tables that a Python reader yields a batch at a time."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 import polars as pl
@@ -12,6 +14,16 @@ from simsearch.errors import SimsearchError, StorageError
 from simsearch.io.columns import convert_vectors
 
 BATCH_BYTES = 8 << 20
+
+
+def one_ahead(batches: Generator[pl.DataFrame, None, None]) -> Iterator[pl.DataFrame]:
+    """Read the next batch while the caller works on this one. The first comes alone, for those who only sample."""
+    with closing(batches), ThreadPoolExecutor(1) as thread:
+        yield from islice(batches, 1)
+        coming = thread.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield batch
 
 
 class Batches(NamedTuple):

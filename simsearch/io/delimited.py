@@ -4,7 +4,7 @@ import logging
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
@@ -16,10 +16,10 @@ import pyarrow.csv
 
 from simsearch.errors import LimitError, SchemaError, StorageError
 from simsearch.expr.parse import excerpt
-from simsearch.io.batches import Batches, reading
+from simsearch.io.batches import Batches, one_ahead, reading
 from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
 
-_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2 << 20, 200
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 20, 200
 _VECTOR = re.compile(r"\[[^][\"]*+\]|\{[^{}\"]*+\}")
 _NUMBERS_IN_BRACKETS = re.compile(r"\s*[\[{]\s*-?\d[^,\s]*[,\s]")
 _LONE_CELLS = re.compile(r'(?:(?:"[^"\n]*+"|[^,;\t\n]*+)[,;\t]*+\n)*+')
@@ -126,7 +126,7 @@ def _cells(file: str, layout: Layout, block_bytes: int) -> Iterator[pa.RecordBat
             raise
 
 
-def _rows(file: str, layout: Layout) -> Iterator[pl.DataFrame]:
+def _rows(file: str, layout: Layout) -> Generator[pl.DataFrame, None, None]:
     """Yield the rows that are not blank. PyArrow reads 32 blocks ahead, so blocks are large only if a row needs it."""
     done = 0
     for block_bytes in (MOST_ROW_BYTES // 4, MOST_ROW_BYTES):
@@ -175,7 +175,7 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
 
     def read() -> Iterator[pl.DataFrame]:
         header_rows = 1
-        for frame in _rows(file, layout):
+        for frame in one_ahead(_rows(file, layout)):
             rows, header_rows = frame[header_rows:], header_rows if frame.is_empty() else 0
             for place, column in enumerate(rows, 1):
                 if column.name not in kept and column.str.contains(r"\S").any():

@@ -21,7 +21,7 @@ from simsearch.io.paths import KINDS, Kind, PathLike, compression_of, is_url, ki
 Table: TypeAlias = pl.DataFrame | pl.LazyFrame | Iterable[pl.DataFrame]
 
 _ENDINGS = [ending for ending, kind in KINDS.items() if kind not in ("npy", "fvecs") and ending != ".arrows"]
-_GROUP_NUMBERS = 4 << 20
+_GROUP_NUMBERS = 2 << 20
 _USUAL_WIDTH = 512
 
 
@@ -115,7 +115,8 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
             for batch in chain([first], batches):
                 if batch.schema != first.schema:
                     raise SchemaError(f"batches should share one schema; found {first.schema}, then {batch.schema}")
-                send(batch)
+                for group in batch.iter_slices(_group_rows(first.schema)):  # Polars queues by count, not by size
+                    send(group)
                 if writing.done():
                     break
             send(None)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ import typer
 from polars.testing import assert_frame_equal
 
 from simsearch.cli.app import app
+from tests.jobs.cluster import Cluster
 
 COMMAND = shutil.which("simsearch", path=sysconfig.get_path("scripts"))
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and a pseudo-terminal")
@@ -70,7 +72,7 @@ def long_input():
     """Far more rows than a test waits for, in little space."""
     pl.DataFrame({"a": np.ones((100_000, 8), np.float32)}).write_parquet("part.parquet")
     Path("long").mkdir()
-    for number in range(2000):
+    for number in range(500):
         os.link("part.parquet", f"long/{number}.parquet")
     return "long --a a --b a"
 
@@ -114,8 +116,8 @@ def test_a_terminal_gets_a_table_in_which_text_stays_text():
     assert b"\x07" not in shown
 
 
-def test_a_cluster_gives_the_local_result(cli, capsysbinary):
-    distributed = pytest.importorskip("distributed")
+def test_a_cluster_gives_the_local_result(cli, tmp_path_factory):
+    pytest.importorskip("distributed")
     vectors = np.random.default_rng(0).normal(size=(3000, 8)).astype(np.float32)
     pl.DataFrame({"id": range(3000), "emb": vectors}).write_parquet("rows.parquet", row_group_size=500)
     lines = [
@@ -125,11 +127,20 @@ def test_a_cluster_gives_the_local_result(cli, capsysbinary):
         "dedupe rows.parquet --threshold 0.95",
     ]
     pl.DataFrame({"emb": vectors[:20]}).write_parquet("queries.parquet")
-    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=True, **local) as cluster:
+    with Cluster(tmp_path_factory.mktemp("cluster"), workers=1) as cluster:
         for line in lines:
-            done = len(cluster.scheduler.transition_log)
-            there = cli(f"{line} --scheduler {cluster.scheduler_address} --memory 64MB -o there.parquet")
+            before = cluster.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+            there = cli(f"{line} --scheduler {cluster.client.scheduler.address} --memory 64MB -o there.parquet")
             assert there == cli(f"{line} -o here.parquet")
-            assert len(cluster.scheduler.transition_log) > done
+            assert cluster.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > before
             assert_frame_equal(pl.read_parquet("there.parquet"), pl.read_parquet("here.parquet"))
+
+
+def test_a_scheduler_that_does_not_answer(cli, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr("simsearch.cli.run.CONNECT_SECONDS", 0.2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # ours, and not listening
+        result = cli(f"pairs products.parquet -k 1 --scheduler tcp://127.0.0.1:{deaf.getsockname()[1]}")
+    assert (result.status, result.err.count("\n")) == (1, 1)
+    assert "no Dask scheduler answers" in result.err

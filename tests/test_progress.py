@@ -1,0 +1,61 @@
+import io
+import re
+import sys
+import threading
+
+import pytest
+
+from simsearch import progress
+
+
+class Terminal(io.StringIO):
+    def __init__(self):
+        super().__init__()
+        self.changed = threading.Condition()
+
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        with self.changed:
+            self.changed.notify_all()
+            return super().write(text)
+
+    def shows(self, pattern):
+        with self.changed:
+            return self.changed.wait_for(lambda: re.search(pattern, self.getvalue()), timeout=60)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    def start(stream):
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+        monkeypatch.setattr(sys, "stderr", stream)
+        return stream
+
+    return start
+
+
+def test_only_the_outermost_work_shows_and_its_name_stays_text(watch):
+    terminal = watch(Terminal())
+    with progress.progress("[red]a\x07.csv", 4) as advance, progress.progress("inner", 1):
+        assert terminal.shows(r"\[red\]a\?\.csv")  # before any step is done
+        advance(1)
+        assert terminal.shows(r"25%.*\d:\d\d:\d\d left")
+    assert "inner" not in terminal.getvalue()
+    assert sys.stderr is terminal
+
+
+def test_no_bar_is_started_unwatched_or_hidden(watch):
+    def drawing():
+        return any(thread.name == "simsearch-progress" for thread in threading.enumerate())
+
+    watch(io.StringIO())
+    with progress.progress("piped", 1):
+        assert not drawing()
+    watch(Terminal())
+    with progress.hidden(), progress.progress("hidden", 1):
+        assert not drawing()
+    with progress.progress("shown", 1):
+        assert drawing()

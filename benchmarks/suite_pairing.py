@@ -96,7 +96,7 @@ def pairs_case():
         from sentence_transformers.util import paraphrase_mining_embeddings
 
         vectors = torch.from_numpy(datasets.wordnet())
-        options = {"top_k": K, "max_pairs": K * len(vectors)}
+        options = {"top_k": K, "max_pairs": K * len(vectors), "query_chunk_size": 2000, "corpus_chunk_size": 2000}
         return partial(paraphrase_mining_embeddings, vectors, **options)
 
     def mined_pairs(mined):

@@ -5,7 +5,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -20,10 +20,11 @@ from simsearch.io.paths import PathLike, is_url
 from simsearch.io.write import write
 from simsearch.jobs import store
 from simsearch.jobs.memory import DEFAULT_MEMORY, byte_count
-from simsearch.jobs.output import Output, write_parquet
+from simsearch.jobs.output import Output, write_part
 from simsearch.jobs.parquet import close_cursors
 from simsearch.jobs.parts import FORMAT_VERSION, Part, load_part, save_part
 from simsearch.jobs.tables import Block, Table
+from simsearch.progress import progress
 
 # Tasks in flight start few, so that later ones can use what earlier ones found, and grow by one as each ends.
 _FIRST_IN_FLIGHT, _MOST_IN_FLIGHT = 8, 512
@@ -62,7 +63,7 @@ class Job:
         self.memory = byte_count(memory)
         self.output = None if out is None else Output(out)
         self._work_dir = None if work_dir is None else store.absolute(work_dir)
-        self._durable = out is not None or work_dir is not None
+        self.durable = out is not None or work_dir is not None  # whether a later attempt can find its folder
         self._has_many_blocks = False
         self._tables: list[Table] = []
         self._facts: list[object] = [name]
@@ -75,12 +76,18 @@ class Job:
         close_cursors()
         self._cleanup.close()
         would_fail_again = isinstance(error, SimsearchError) and not isinstance(error, StorageError)
-        if "folder" in vars(self) and (error is None or would_fail_again or not self._durable):
+        if "folder" in vars(self) and (error is None or would_fail_again or not self.durable):
             store.remove_folder(self.folder)
 
     @property
     def input_count(self) -> int:
         return len(self._tables)
+
+    @contextmanager
+    def progress(self, description: str, total: float) -> Iterator[Callable[[float], None]]:
+        """Show a bar that ends with the job at the latest, even if an error leaves its generator suspended."""
+        with self._cleanup.enter_context(ExitStack()) as bar:
+            yield bar.enter_context(progress(description, total))
 
     def depends_on(self, *facts: object) -> None:
         """Record options that shape the parts. Call it before `map`."""
@@ -135,7 +142,7 @@ class Job:
         return set(store.files_under(self.parts_folder))
 
     def _keeps(self, task: Task) -> bool:
-        return task.name is not None and self._durable and self._has_many_blocks
+        return task.name is not None and self.durable and self._has_many_blocks
 
     def _recall(self, task: Task) -> Part | None:
         if self._keeps(task) and f"{task.name}.npz" in self.finished:
@@ -200,7 +207,7 @@ class Job:
             paths = []
             for number, frame in enumerate(checked()):
                 paths.append(f"{self.folder}/result/{number}.parquet")
-                write_parquet(frame, paths[-1], final=True)
+                write_part(frame, paths[-1], final=True)
             self.output.publish(paths)
         else:
             write(checked(), self.output.path)

@@ -13,7 +13,7 @@ from simsearch.expr.plan import arrow_type
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job, Task
 from simsearch.jobs.memory import DEFAULT_MEMORY
-from simsearch.jobs.output import write_parquet
+from simsearch.jobs.output import write_part
 from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.parts import Part
 from simsearch.jobs.sources import is_source, open_source
@@ -23,7 +23,7 @@ from simsearch.measures.bound import BoundMeasure, check_operand_count, read_con
 from simsearch.progress import progress
 from simsearch.search.rows import report_undefined
 
-_COPIES_OF_A_BLOCK = 8  # as stored, decoded and encoded again, and a few while the parts are joined into one file
+_COPIES_OF_A_BLOCK = 16  # as stored, decoded and encoded again, and a few while the parts are joined into one file
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Scoring:
 
     def write(self, block: Block, path: str, final: bool) -> Part:
         columns = list(dict.fromkeys(self.operands + self.kept))
-        write_parquet(block.apply(columns, self._scored), path, final=final)
+        write_part(block.apply(columns, self._scored), path, final=final)
         return {}
 
 

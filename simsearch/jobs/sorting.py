@@ -6,22 +6,11 @@ from itertools import chain, pairwise
 import polars as pl
 
 from simsearch.jobs.job import Job
-from simsearch.jobs.output import write_parquet
+from simsearch.jobs.output import write_scratch
+from simsearch.jobs.tables import gathered
 
-_SORTED_SHARE = 4  # of the memory budget: a run, and the copies that sorting it makes
+_SORTED_SHARE = 8  # of the memory budget: a run, and the copies that sorting it makes
 _SAMPLES_PER_RUN = 64
-
-
-def _runs(frames: Iterable[pl.DataFrame], run_bytes: int) -> Iterator[pl.DataFrame]:
-    held: list[pl.DataFrame] = []
-    size = 0.0
-    for frame in frames:
-        if held and size + frame.estimated_size() > run_bytes:
-            yield pl.concat(held)
-            held, size = [], 0
-        held.append(frame)
-        size += frame.estimated_size()
-    yield pl.concat(held)
 
 
 def sorted_frames(job: Job, frames: Iterable[pl.DataFrame], keys: list[str]) -> Iterator[pl.DataFrame]:
@@ -30,7 +19,7 @@ def sorted_frames(job: Job, frames: Iterable[pl.DataFrame], keys: list[str]) -> 
     Runs are sorted and written out, then read back a range of the first key at a time.
     """
     run_bytes = job.memory // _SORTED_SHARE
-    runs = _runs(frames, run_bytes)
+    runs = gathered(frames, run_bytes)
     first, second = next(runs), next(runs, None)
     if second is None:
         yield first.sort(keys)
@@ -46,7 +35,7 @@ def sorted_frames(job: Job, frames: Iterable[pl.DataFrame], keys: list[str]) -> 
     for number, run in enumerate(runs):
         ordered = run.sort(keys[0])
         paths.append(f"{job.folder}/runs/{number}.parquet")
-        write_parquet(ordered, paths[-1], group_bytes=max(run_bytes // _SAMPLES_PER_RUN, 1 << 16))
+        write_scratch(ordered, paths[-1], max(run_bytes // _SAMPLES_PER_RUN, 1 << 16), statistics=True)
         samples.append(ordered[keys[0]].gather_every(stride))
     cuts = pl.concat(samples).sort().gather_every(run_rows // stride).unique(maintain_order=True)
     scan, key = pl.scan_parquet(paths, glob=False, hive_partitioning=False), pl.col(keys[0])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 
@@ -15,9 +15,9 @@ from simsearch.io.paths import PathLike, is_url, kind_of, locate
 from simsearch.io.read import scan
 from simsearch.jobs import store
 from simsearch.jobs.job import Job
-from simsearch.jobs.output import write_parquet
+from simsearch.jobs.output import write_scratch
 from simsearch.jobs.parquet import ParquetTable
-from simsearch.jobs.tables import FrameTable, Table
+from simsearch.jobs.tables import FrameTable, Table, gathered
 
 _HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$))")
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
@@ -109,31 +109,19 @@ def spill(job: Job, frames: Iterable[pl.DataFrame], name: str) -> Table:
     store.remove_folder(folder)
     for frame in frames:
         paths.append(f"{folder}/{len(paths)}.parquet")
-        write_parquet(frame, paths[-1], group_bytes=min(job.memory // 64, 16 << 20))
-        digest.update(FrameTable(frame).fingerprint().encode())
+        write_scratch(frame, paths[-1], job.memory // 64)
+        if job.durable:
+            digest.update(FrameTable(frame).fingerprint().encode())
     table = _Spilled(paths, visit_bytes=job.memory // _HELD_SHARE)
     table.digest = digest.hexdigest()
     return table
 
 
-def _batches(query: pl.LazyFrame, batch_bytes: int) -> Iterator[pl.DataFrame]:
-    """Yield frames of about one size, cut at the same rows each time the query is run."""
-    held, rows, most_rows = [query.collect_schema().to_frame()], 0, 0
-    for batch in query.collect_batches():
-        if batch.height:
-            most_rows = most_rows or max(1, batch_bytes // max(1, int(batch[:1].estimated_size())))
-            held.append(batch)
-            rows += batch.height
-        while rows > most_rows:
-            frame = pl.concat(held, rechunk=False)
-            yield frame[:most_rows]
-            held, rows = [frame[most_rows:]], rows - most_rows
-    yield pl.concat(held, rechunk=False)
-
-
 def _run_once(job: Job, query: pl.LazyFrame, name: str) -> Table:
     """A query may be slow, or give its rows in another order next time, so it is never run twice."""
-    batches = _batches(query, job.memory // _HELD_SHARE)
+    most_bytes = job.memory // _HELD_SHARE
+    chunks = query.collect_batches(chunk_size=max(16, most_bytes >> 15))  # of one size, so that every run cuts alike
+    batches = gathered(chain([query.collect_schema().to_frame()], chunks), most_bytes)
     first, second = next(batches), next(batches, None)
     return FrameTable(first) if second is None else spill(job, chain([first, second], batches), name)
 

@@ -1,7 +1,7 @@
 """A table as a run of blocks, each of which can be read on its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -77,6 +77,19 @@ class Table(ABC):
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     """Select by name. `select` would read a name such as "*" or "^a$" as a pattern."""
     return pl.DataFrame([frame.get_column(name) for name in columns])
+
+
+def gathered(frames: Iterable[pl.DataFrame], most_bytes: int) -> Iterator[pl.DataFrame]:
+    """Join one or more frames with their neighbours, up to a size."""
+    held: list[pl.DataFrame] = []
+    size = 0.0
+    for frame in frames:
+        if size and size + frame.estimated_size() > most_bytes:
+            yield pl.concat(held)
+            held, size = [], 0
+        held.append(frame)
+        size += frame.estimated_size()
+    yield pl.concat(held)
 
 
 def with_gaps(values: Array, missing: Array) -> pl.Series:

@@ -26,7 +26,6 @@ from simsearch.pairing.sides import (
     open_side,
     read_ids,
 )
-from simsearch.progress import progress
 from simsearch.search.hits import Hits
 
 
@@ -48,7 +47,7 @@ def index_frame(index: Index, where: pl.Expr | None) -> tuple[pl.DataFrame, str]
 
 
 def index_matches(
-    left: Side, snapshot: Snapshot, wanted: Wanted, limit: PairLimit, allowed: Array | None, keys: list[str]
+    job: Job, left: Side, snapshot: Snapshot, wanted: Wanted, limit: PairLimit, allowed: Array | None, keys: list[str]
 ) -> Iterator[tuple[VectorBlock, Hits]]:
     """Like `matches`. The hits' rows are positions in the index."""
     require_columns(keys, [name for name in snapshot.schema if name != ROW_NUMBER])
@@ -57,7 +56,7 @@ def index_matches(
     if left.width and snapshot.width and left.width != snapshot.width:
         raise SchemaError(f"{left.name}column {left.on!r} has width {left.width}, but the index {snapshot.width}")
 
-    with progress("Searching", left.table.rows) as advance:
+    with job.progress("Searching", left.table.rows) as advance:
         for block in left.blocks:
             hits, queries = Hits.empty(), block.load()
             left.undefined[block.start] = queries.rows.undefined
@@ -103,7 +102,7 @@ def history_matches(
 
     wanted, old_ids = Wanted(1, threshold), snapshot.ids
     if side.reading.projection is None:
-        found = index_matches(side, snapshot, wanted, PairLimit(None), None if allowed.all() else allowed, keys)
+        found = index_matches(job, side, snapshot, wanted, PairLimit(None), None if allowed.all() else allowed, keys)
     else:
         frame, on = index_frame(Index(snapshot), None)
         frame = frame.filter(allowed[snapshot.live_positions])

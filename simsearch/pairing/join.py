@@ -109,7 +109,7 @@ def join(
         if isinstance(right, Index):
             snapshot, wanted = right.snapshot, Wanted(ranking.k, ranking.threshold)
             table, right_on = index_columns(snapshot), None
-            found = index_matches(queries, snapshot, wanted, limit, snapshot.passing(where), right_keys)
+            found = index_matches(job, queries, snapshot, wanted, limit, snapshot.passing(where), right_keys)
         else:
             reading["hits_per_row"] = ranking.depth if mutual else None
             corpus = open_side(job, right, right_on, by=right_keys, name="right", whole=recall < 1, **reading)

@@ -6,6 +6,10 @@ from simsearch.options import whole_number
 MAX_PAIRS = 50_000_000
 
 
+class TooManyHits(LimitError):
+    """One task alone passed what was left of the limit."""
+
+
 class PairLimit:
     """Counts pairs as they are found. `slack` is how many times each may be counted."""
 

@@ -11,6 +11,7 @@ from simsearch.kernels.jit import Array
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits
+from simsearch.search.lists import SAMPLE_QUERIES
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
 
@@ -82,11 +83,11 @@ class Loaded:
             return Hits.empty()
         if self.keys is not None or (recall not in self._corpora and len(queries) < LEAST_QUERIES_FOR_LISTS):
             recall = 1.0
-        if recall not in self._corpora:
-            self._corpora[recall] = (
-                Corpus(self.rows, groups=self.groups)
-                if recall == 1
-                else Corpus.for_recall(self.rows, recall=recall, sample=None if queries is self else queries.rows)
-            )
+        if recall == 1 and recall not in self._corpora:
+            self._corpora[recall] = Corpus(self.rows, groups=self.groups)
+        elif recall not in self._corpora:
+            drawn = np.random.default_rng(0).permutation(np.flatnonzero(queries.rows.defined))[:SAMPLE_QUERIES]
+            sample = None if queries is self else queries.rows.take(drawn)
+            self._corpora[recall] = Corpus.for_recall(self.rows, recall, sample)
         groups = self.groups if queries is self else self._groups_of(queries.keys)
         return search(self._corpora[recall], queries.rows, groups=groups, **options)

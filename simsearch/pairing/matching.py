@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,11 +11,10 @@ from simsearch.errors import LimitError, SchemaError
 from simsearch.jobs.job import Job, Task
 from simsearch.jobs.parts import Part
 from simsearch.kernels.jit import Array
-from simsearch.pairing.limit import PairLimit
+from simsearch.pairing.limit import PairLimit, TooManyHits
 from simsearch.pairing.loaded import Loaded
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.pairing.symmetric import best_among_others
-from simsearch.progress import progress
 from simsearch.search.hits import Hits, merge
 from simsearch.search.rows import Rows
 
@@ -36,15 +35,32 @@ def _among_distinct(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: i
     originals = queries.first_copies()
     query_rows = np.flatnonzero(originals == np.arange(len(queries)))
     distinct = queries.take(query_rows)
-    search = {"threshold": wanted.threshold, "recall": wanted.recall, "max_hits": max_hits}
+    search: dict[str, Any] = {"threshold": wanted.threshold, "recall": wanted.recall, "max_hits": max_hits}
     if corpus is not queries:
         corpus_rows = np.flatnonzero(corpus.first_copies() == np.arange(len(corpus)))
-        hits = corpus.take(corpus_rows).search(distinct, **search)  # type: ignore[arg-type]
+        hits = corpus.take(corpus_rows).search(distinct, **search)
         return Hits(query_rows[hits.query], corpus_rows[hits.row], hits.score)
-    hits = distinct.search(distinct, before=np.arange(len(distinct)), **search)  # type: ignore[arg-type]
+    hits = distinct.search(distinct, before=np.arange(len(distinct)), **search)
     copies = np.flatnonzero((originals >= 0) & (originals != np.arange(len(queries))))
     copy_hits = Hits(copies, originals[copies], np.ones(len(copies), np.float32))
     return merge([Hits(query_rows[hits.query], query_rows[hits.row], hits.score), copy_hits], len(queries), None)
+
+
+def _search(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | None, **rules: Any) -> Hits:
+    if wanted.distinct:
+        return _among_distinct(queries, corpus, wanted, max_hits)
+    if corpus is queries and wanted.scope == "earlier":
+        rules["before"] = np.arange(len(queries))
+    elif corpus is queries and wanted.scope == "others":
+        rules["skip"] = np.arange(len(queries))
+        is_plain = wanted.recall == 1 and queries.keys is None
+        if is_plain and wanted.k and (max_hits is None or wanted.k * len(queries) <= max_hits):
+            hits = best_among_others(queries.rows, wanted.k, wanted.threshold)
+            if hits is not None:
+                return hits
+    return corpus.search(
+        queries, k=wanted.k, threshold=wanted.threshold, recall=wanted.recall, max_hits=max_hits, **rules
+    )
 
 
 def search_blocks(
@@ -58,26 +74,11 @@ def search_blocks(
     """Do one task. With no `right`, the block is searched against itself."""
     queries = left.load()
     corpus = queries if right is None else right.load()
-    hits = None
-    if wanted.distinct:
-        hits = _among_distinct(queries, corpus, wanted, max_hits)
-    elif right is None and wanted.scope == "others" and wanted.k and wanted.recall == 1 and queries.keys is None:
-        is_within_limit = max_hits is None or wanted.k * len(queries) <= max_hits
-        hits = best_among_others(queries.rows, wanted.k, wanted.threshold) if is_within_limit else None
-    if hits is None:
-        own_rows = np.arange(len(queries)) if right is None else None
-        hits = corpus.search(
-            queries,
-            k=wanted.k,
-            threshold=wanted.threshold,
-            recall=wanted.recall,
-            floors=floors,
-            allowed=allowed,
-            max_hits=max_hits,
-            **{"skip" if wanted.scope == "others" else "before": own_rows},
-        )
-    undefined = np.array([queries.rows.undefined, corpus.rows.undefined])
-    return {"query": hits.query, "row": hits.row, "score": hits.score, "undefined": undefined}
+    try:
+        hits = _search(queries, corpus, wanted, max_hits, floors=floors, allowed=allowed)
+    except LimitError as error:
+        raise TooManyHits(str(error)) from None
+    return hits._asdict() | {"undefined": np.array([queries.rows.undefined, corpus.rows.undefined])}
 
 
 @dataclass(eq=False)
@@ -155,7 +156,7 @@ def matches(
                 )
 
     work = left.table.rows * right.table.rows / (2 if wanted.scope == "earlier" else 1)
-    with progress("Searching", work) as advance:
+    with job.progress("Searching", work) as advance:
         try:
             for (block, other, best, is_last), part in job.map(tasks()):
                 left.undefined[block.start], right.undefined[other.start] = map(int, part["undefined"])
@@ -163,7 +164,7 @@ def matches(
                 advance(len(block) * len(other))
                 if is_last:
                     yield block, best.hits()
-        except LimitError:
+        except TooManyHits:
             raise limit.error() from None
 
 

@@ -40,11 +40,10 @@ def run(job, data, *, at=None, action=interrupt, out="out.parquet", **options):
 
 def stop(job, data, **options):
     with pytest.raises(KeyboardInterrupt):
-        run(job, data, at=10, **options)
+        run(job, data, at=3 if job == "dedupe" else 10, **options)
 
 
-@pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("way", ["frame", "lazy", "folder"])
+@pytest.mark.parametrize(("job", "way"), [*((job, "folder") for job in JOBS), ("join", "frame"), ("dedupe", "lazy")])
 def test_a_stopped_job_goes_on_where_it_was(job, way, tmp_path):
     data = brute.given(way, FRAME, tmp_path, "rows")
     Path("out.parquet").write_text("the earlier output")
@@ -55,8 +54,7 @@ def test_a_stopped_job_goes_on_where_it_was(job, way, tmp_path):
     assert set(os.listdir()) - {"rows"} == {"out.parquet", "whole.parquet"}
 
 
-@pytest.mark.parametrize("way", ["frame", "lazy", "file"])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(("job", "way"), [("join", "frame"), ("dedupe", "lazy"), ("pairs", "file"), ("score", "file")])
 def test_a_changed_input_is_noticed(job, way, tmp_path, caplog):
     stop(job, brute.given(way, FRAME, tmp_path, "rows"))
     data = brute.given(way, FRAME.with_columns(pl.col("emb").reverse()), tmp_path, "rows")

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-SMALL_MEMORY = 6_000  # blocks of a few dozen rows
+SMALL_MEMORY = 8_000  # blocks of a few dozen rows
 
 
 def table(seed, rows, *, width=5, groups=3, as_list=False):

@@ -5,10 +5,11 @@ in, and with a stop at the first failure, a bad threshold is accepted only if th
 """
 
 import math
-from typing import NamedTuple
+from bisect import bisect_left
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, bdtrin
+from scipy.special import bdtrin, betaincc
 
 from simsearch.kernels.jit import Array
 from simsearch.labeling.scored import ScoredPairs
@@ -17,6 +18,7 @@ from simsearch.labeling.scored import ScoredPairs
 START_SHARE, MOST_START_ERRORS = 0.01, 20
 # While a test allows fewer errors than this, the next one waits until it can allow one more.
 FRAGILE_ERRORS = 2
+_TESTS_AT_ONCE = 256
 
 
 class Certified(NamedTuple):
@@ -29,6 +31,20 @@ def pairs_needed(errors: int, rate: float, risk: float) -> int:
     return math.ceil(float(bdtrin(errors, risk, rate)) - 1e-9)
 
 
+def _fails(errors: Any, trials: Any, rate: float, risk: float) -> Any:
+    """Return whether so few errors would be no surprise at a true error rate of `rate`."""
+    return (errors == trials) | (betaincc(errors + 1, np.maximum(trials - errors, 1), rate) > risk * (1 + 1e-9))
+
+
+def _count_passed(errors: Array, counts: Array, rate: float, risk: float) -> int:
+    """Return how many tests pass before the first failure."""
+    doubtful = np.flatnonzero(np.diff(errors, prepend=-1))  # more pairs with no more errors cannot fail
+    for tests in np.array_split(doubtful, -(-len(doubtful) // _TESTS_AT_ONCE)):
+        if (failed := _fails(errors[tests], counts[tests], rate, risk)).any():
+            return int(tests[failed.argmax()])
+    return len(counts)
+
+
 def _test_order(pairs: ScoredPairs, rate: float, risk: float, start: int | None) -> Array:
     """Return how many of the closest pairs each test takes. It reads no label."""
     steps = np.array([pairs_needed(errors, rate, risk) for errors in range(MOST_START_ERRORS + 1)])
@@ -37,7 +53,8 @@ def _test_order(pairs: ScoredPairs, rate: float, risk: float, start: int | None)
     start = max(start, steps[0])
     wanted = np.concatenate([[start], steps[:FRAGILE_ERRORS], np.arange(steps[FRAGILE_ERRORS], len(pairs) + 1)])
     wanted = wanted[(wanted >= start) & (wanted <= len(pairs))]
-    return np.unique(pairs.cuts[np.searchsorted(pairs.cuts, wanted)])
+    counts: Array = pairs.cuts[np.searchsorted(pairs.cuts, wanted)]  # a tie is taken whole
+    return counts[np.diff(counts, prepend=0) > 0]
 
 
 def certify_precision(pairs: ScoredPairs, precision: float, risk: float, start: int | None) -> Certified:
@@ -48,28 +65,27 @@ def certify_precision(pairs: ScoredPairs, precision: float, risk: float, start: 
         needed = max(start or 0, pairs_needed(0, rate, risk))
         return Certified(counts, f"the first test takes {needed:,} pairs, and only {len(pairs):,} choose thresholds")
     errors = counts - pairs.found[counts]
-    failed = bdtr(errors, counts, rate) > risk * (1 + 1e-9)
-    if failed[0]:
+    passed = _count_passed(errors, counts, rate, risk)
+    if not passed:
         return Certified(
             counts[:0],
             f"the closest {counts[0]:,} pairs hold {errors[0]:,} non-match{'es' * int(errors[0] != 1)}, too many to "
             f"show a precision of {precision:g}. Label more pairs, improve the score, or ask for less precision",
         )
-    return Certified(counts[: failed.argmax()] if failed.any() else counts)
+    return Certified(counts[:passed])
 
 
 def certify_missed(pairs: ScoredPairs, max_missed: float, risk: float) -> Certified:
     """Return how many of the closest pairs to spare so that rejecting the rest loses at most `max_missed`."""
     nothing = np.zeros(0, np.int64)
-    lost = np.arange(pairs.matches)
-    allowed = lost[bdtr(lost, pairs.matches, max_missed) <= risk * (1 + 1e-9)]
-    if not len(allowed):
+    too_many = bisect_left(range(pairs.matches), True, key=lambda lost: _fails(lost, pairs.matches, max_missed, risk))
+    if not too_many:
         return Certified(
             nothing,
             f"showing that at most {max_missed:g} of the matches are lost takes {pairs_needed(0, max_missed, risk):,} "
             f"labelled matches, and only {pairs.matches:,} choose thresholds. Label more pairs, or raise max_missed",
         )
-    weakest_spared = np.flatnonzero(pairs.similar)[-1 - allowed[-1]]
+    weakest_spared = np.flatnonzero(pairs.similar)[-too_many]
     spared = pairs.cuts[np.searchsorted(pairs.cuts, weakest_spared + 1)]
     if spared == len(pairs):
         return Certified(nothing, "too many matches share the worst score")

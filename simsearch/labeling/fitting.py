@@ -11,7 +11,7 @@ from simsearch.kernels.jit import Array
 from simsearch.labeling.models import BilinearModel, Model, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.sampling import held_share, hold_out
 from simsearch.labeling.scored import collect_columns
-from simsearch.labeling.training import CosineEmbedding, Logistic, Loss, minimise
+from simsearch.labeling.training import CosineEmbedding, Logistic, Loss, minimise, serial_blas
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
 from simsearch.measures.stored import Learned
 from simsearch.options import finite_number
@@ -80,7 +80,7 @@ def fit(
         raise DataError(f"fit needs pairs of both kinds; column {label!r} has {counts} pairs with defined vectors")
 
     penalties: Sequence[float] = PENALTIES if penalty is None else (penalty,)
-    with progress("Fitting", 2 * len(penalties)) as advance:
+    with serial_blas(), progress("Fitting", 2 * len(penalties)) as advance:
         if np.bincount(pairs.similar[held], minlength=2).min() >= LEAST_HELD_OUT:
             can_whiten = whiten and kind.full_matrix and pairs.a.records.shape[1] == pairs.b.records.shape[1]
             learning, judging = pairs.take(~held), pairs.take(held)
@@ -96,7 +96,7 @@ def fit(
         for step in penalties:
             point = minimise(model, objective, step, point)
             advance(1)
-    return model.measure(point[1:])
+        return model.measure(point[1:])
 
 
 def _model_kind(measure: object) -> type[Model]:

@@ -6,18 +6,21 @@ Parameters are a change from the start, so all zeros is cosine (after whitening,
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from simsearch import parallel
 from simsearch.kernels.jit import Array
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
 from simsearch.measures.stored import Learned
 
 GATHER_BYTES = 1 << 18  # rows gathered at once stay in the cache
+WORTH_A_THREAD = 20_000_000  # multiplications
 WHITENING_POWER = 0.75  # 0.5 would equalise the directions; a little more also plays down the commonest
 
+Result = TypeVar("Result")
 Backward = Callable[[Array], Array]  # from the loss's slope at each score to its gradient in the parameters
 
 
@@ -100,23 +103,33 @@ class ProjectionModel(Model):
 
     def forward(self, parameters: Array) -> tuple[Array, Backward]:
         matrix = self._matrix(parameters)
-        a, b = self.a @ matrix, self.b @ matrix
-        length_a, length_b = (np.sqrt(np.vecdot(side, side))[:, None] for side in (a, b))
-        a /= length_a
-        b /= length_b
+        records = self.a, self.b
 
-        def through_length(pull: Array, unit: Array, length: Array) -> Array:
-            pull -= unit * np.vecdot(pull, unit)[:, None]  # a pull along the vector changes no cosine
-            pull /= length
-            return pull
+        def project(side: int) -> tuple[Array, Array]:
+            projected = records[side] @ matrix
+            lengths = np.sqrt(np.vecdot(projected, projected))[:, None]
+            return np.divide(projected, lengths, out=projected), lengths
+
+        units, lengths = zip(*self._for_each_side(project), strict=True)
 
         def backward(slopes: Array) -> Array:
             links = self.pairs.links(slopes)
-            gradient: Array = self.a.T @ through_length(links @ b, a, length_a)
-            gradient += self.b.T @ through_length(links.T @ a, b, length_b)
-            return gradient.ravel()
 
-        return self.pairs.dots(a, b), backward
+            def gradient(side: int) -> Array:
+                pull = (links.T if side else links) @ units[1 - side]
+                pull -= units[side] * np.vecdot(pull, units[side])[:, None]  # a pull along a vector changes no cosine
+                pull /= lengths[side]
+                product: Array = records[side].T @ pull
+                return product
+
+            of_a, of_b = self._for_each_side(gradient)
+            return np.ravel(of_a + of_b)
+
+        return self.pairs.dots(*units), backward
+
+    def _for_each_side(self, work: Callable[[int], Result]) -> list[Result]:
+        is_large = len(self.a) * self.size > WORTH_A_THREAD
+        return parallel.run(work, range(2)) if is_large else [work(0), work(1)]
 
     def measure(self, parameters: Array) -> Learned:
         matrix = self._matrix(parameters)

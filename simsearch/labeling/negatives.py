@@ -19,9 +19,10 @@ from simsearch.search.hits import Hits, best, concatenate
 from simsearch.search.rows import Rows
 
 GROWTH = 6  # of k, from one round to the next
-MOST_SPARE_HITS = 16  # asked for in the first round, to make room for the positives
+MOST_SPARE_HITS = 8  # asked for in the first round, to make room for the positives
 SEARCHED_ROUNDS = 2  # after these, scoring every row is cheaper than passing over ever more hits
 LEAST_CLASS_BATCH = 24  # anchors that are worth a search of their own, with their class filtered out
+SAMPLED_ROWS = 512
 HIT_BYTES = 400  # of the memory budget, most of which the blocks of vectors take
 BAND_SHARE = 8  # of the memory budget
 
@@ -105,8 +106,8 @@ class _BlockHunt:
     def run(self, pending: Array) -> Hits:
         hunt, count = self.hunt, len(self.floors)
         pending = pending[hunt.ceilings[pending] >= np.maximum(self.floors[pending], -1)]
-        usual_positives = math.ceil(2 * len(hunt.known.places) / count)
-        k, found, round_number = hunt.depth + min(usual_positives, MOST_SPARE_HITS) + 2, [], 0
+        most_positives = int(np.bincount(hunt.known.hits.query).max())
+        k, found, round_number = hunt.depth + min(most_positives, MOST_SPARE_HITS) + 1, [], 0
         while len(pending):
             short = []
             for batch, search in self._batches(pending, round_number):
@@ -155,6 +156,12 @@ class _BlockHunt:
         useful[order] = np.arange(len(order)) - np.searchsorted(firsts[order], firsts[order]) < self.hunt.depth
         return useful & self.block.rows.defined & (True if self._labelled is None else self._labelled)
 
+    def _has_many_copies(self) -> bool:
+        """Tied copies all pass the search's screen, but finding them costs a pass over the block, so look at a few."""
+        count = len(self.block)
+        sample = self.block.rows.matrix[np.random.default_rng(0).choice(count, min(count, SAMPLED_ROWS), replace=False)]
+        return bool(np.bincount(first_copies(sample)).max() > 2)
+
     def _search(self, anchors: Array, k: int, allowed: Array | None) -> Hits:
         queries = Loaded(self.hunt.anchors.rows).take(anchors)
         return self.block.search(queries, k=k, floors=self.floors[anchors], allowed=allowed, recall=self.hunt.recall)
@@ -177,7 +184,7 @@ class _BlockHunt:
     def _batches(self, pending: Array, round_number: int) -> Iterator[tuple[Array, Callable[[Array, int], Hits]]]:
         """Yield anchors, each lot with the cheapest way to look for their best k."""
         if round_number == 0:
-            yield pending, partial(self._search, allowed=self._labelled)
+            yield pending, partial(self._search, allowed=self._useful if self._has_many_copies() else self._labelled)
         elif round_number >= SEARCHED_ROUNDS:
             yield pending, self._search_band
         else:

@@ -76,6 +76,18 @@ def test_pairs_needed_is_the_least_that_passes(rate, risk):
         assert binom.cdf(errors, needed, rate) <= risk + 1e-9 < binom.cdf(errors, needed - 1, rate)
 
 
+@pytest.mark.parametrize("size", [1_000, 200_000])
+def test_the_thresholds_are_those_of_plain_binomial_tests(size):
+    frame = scored(size, gap=2.5, dtype=pl.Float64, decimals=12).sort("score", descending=True)
+    score, truth = frame["score"].to_numpy(), frame["label"].to_numpy()
+    labeler = ss.calibrate(frame, precision=0.95, max_missed=0.02, holdout=0, start=110)
+
+    counts = np.arange(110, size // 2)
+    first_failure = counts[(binom.cdf(np.cumsum(~truth)[counts - 1], counts, 0.05) > 0.1).argmax()]
+    assert labeler.match == score[: first_failure - 1][truth[: first_failure - 1]].min()
+    assert (score[truth] <= labeler.non_match).sum() == binom.ppf(0.1, truth.sum(), 0.02) - 1
+
+
 def test_testing_stops_at_the_first_failure():
     frame = ranked([1] * 200 + [0] * 20 + [1] * 2_000 + [0] * 500)
     assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0), frame).count(True) == 200

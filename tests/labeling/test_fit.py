@@ -1,8 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
+from threadpoolctl import threadpool_info
 
 import simsearch as ss
+from simsearch import parallel
 from simsearch.labeling.models import BilinearModel, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.training import CosineEmbedding, Logistic, objective
 
@@ -106,6 +111,17 @@ def test_it_is_repeatable_and_leaves_out_unusable_rows(caplog):
     mixed = pl.concat([pl.DataFrame(unusable, frame.schema), frame])
     assert ss.fit(mixed.lazy(), "a", "b", seed=5) == ss.fit(frame.to_arrow(), "a", "b", seed=5)
     assert [record.undefined_rows for record in caplog.records] == [2]
+
+
+def test_threads_change_nothing_and_blas_is_left_as_it_was():
+    frame = noisy_pairs(1_500, width=128)
+    alone = partial(ss.fit, frame, "a", "b", penalty=0.1, holdout=0)
+    with parallel.thread_limit(1):
+        expected = alone()
+    with ThreadPoolExecutor(2) as pool:
+        before = threadpool_info()
+        assert [future.result() for future in (pool.submit(alone), pool.submit(alone))] == [expected] * 2
+        assert threadpool_info() == before
 
 
 def test_two_pairs_are_enough():

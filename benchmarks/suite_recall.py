@@ -69,13 +69,13 @@ class FastScan(Hnsw):
         self.index = faiss.index_factory(corpus.shape[1], f"IVF{lists},PQ192x4fs,RFlat", faiss.METRIC_INNER_PRODUCT)
         self.index.train(corpus[:: max(1, len(corpus) // (64 * lists))])
         self.index.add(corpus)
-        self.index.k_factor = 3
 
     def search(self, queries, effort):
         import faiss
 
         if effort != getattr(self, "effort", None):
             faiss.extract_index_ivf(self.index).nprobe = self.effort = effort
+            self.index.k_factor = 3 if effort < 32 else 6  # the fastest of 2 to 10 at either target
         return self.index.search(queries, K)
 
 

@@ -1,6 +1,7 @@
 """The list of commands, and how a run ends."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -74,6 +75,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # unwinds, so no part file stays
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that has only ASCII
     gc.set_threshold(100_000)  # loading Numba makes many objects and no garbage
     status = execute(sys.argv[1:])
     if status:

@@ -97,7 +97,8 @@ class Run:
             if name is None or name not in self._options:
                 return match[0]
             flag = "-" + name if len(name) == 1 and name in "kn" else "--" + name.replace("_", "-")
-            return {None: flag, "": flag, "True": flag, "False": f"--no-{flag[2:]}"}.get(value, f"{flag} {value}")
+            opposite = "--lower-is-closer" if name == "higher_is_closer" else f"--no-{flag[2:]}"
+            return {None: flag, "": flag, "True": flag, "False": opposite}.get(value, f"{flag} {value}")
 
         quoted = r"""(?<!\w)'[^']*'|"[^"]*\""""  # users' text
         message = re.sub(
@@ -121,6 +122,8 @@ class Run:
             say(f"{rows_in and f'{rows_in} in, '}{self._outcome}, {remarks.undefined:,} undefined")
 
     def read(self, path: str) -> Input:
+        if self.is_index(path):
+            raise OptionError(f"{path} is an index, but a table is needed in that place")
         name = path
         if path == "-":
             name, path = (
@@ -133,9 +136,11 @@ class Run:
         return self.inputs[-1]
 
     def is_index(self, path: str) -> bool:
-        from simsearch.index.files import MANIFEST
+        if not (folder := Path(path).expanduser()).is_dir():
+            return False
+        from simsearch.index.files import MANIFEST  # loads FAISS
 
-        return Path(path, MANIFEST).expanduser().is_file()
+        return (folder / MANIFEST).is_file()
 
     def read_index(self, path: str, *, to_change: bool = False) -> SavedIndex:
         if to_change and self.is_index(path):
@@ -193,9 +198,11 @@ class Run:
     def _executor(self, address: str) -> Any:
         try:
             from distributed import Client
+            from distributed.comm import get_address_host
         except ModuleNotFoundError:
             raise OptionError("--scheduler needs Dask; install simsearch[dask]") from None
         try:
+            get_address_host(address)  # a client that fails on its address hangs when it is dropped
             client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError, TypeError) as error:
             raise OptionError(f"no Dask scheduler answers at {address}; is it running? ({error})") from None

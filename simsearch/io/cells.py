@@ -66,8 +66,10 @@ def as_type(dtype: pl.DataType, cells: pl.Series, first_row: int = 0) -> pl.Seri
         layout = "%Y-%m-%dT%H:%M:%S%.f" + ("%#z" if dtype.time_zone else "")
         moments = cells.str.replace(" ", "T", literal=True)
         typed = moments.str.to_datetime(layout, time_unit=dtype.time_unit, time_zone=dtype.time_zone, strict=False)
-    elif dtype.is_nested():
-        return cells
+    elif dtype == pl.Time:
+        typed = cells.str.to_time("%H:%M:%S%.f", strict=False)
+    elif dtype.is_nested() or dtype in (pl.Binary, pl.Duration):
+        return cells  # the caller's own check of types refuses it
     else:
         typed = cells.cast(dtype, strict=False)
     wrong = typed.is_null() | (typed.cast(pl.String) != cells) if dtype.is_integer() else typed.is_null()

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from queue import Full, Queue
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import polars as pl
 
@@ -56,13 +56,25 @@ def _group_rows(schema: pl.Schema) -> int:
     return min(max(_GROUP_NUMBERS // max(1, sum(widths)), 256), 1 << 17)
 
 
+def _json_ready(values: pl.Expr, dtype: Any) -> pl.Expr | None:
+    """Return what to write in place of these values, or None if they can stay."""
+    if isinstance(dtype, pl.BaseExtension):
+        inner = _json_ready(stored := values.ext.storage(), dtype.ext_storage())
+        return stored if inner is None else inner
+    if isinstance(dtype, pl.List | pl.Array):
+        inner = _json_ready(pl.element(), dtype.inner)
+        return None if inner is None else values.cast(pl.List(dtype.inner)).list.eval(inner)
+    if isinstance(dtype, pl.Struct):
+        fields = [_json_ready(pl.field(field.name), field.dtype) for field in dtype.fields]
+        changed = [field for field in fields if field is not None]
+        return values.struct.with_fields(changed) if changed else None
+    return values.bin.encode("base64") if dtype == pl.Binary else None
+
+
 def as_json_types(frame: pl.LazyFrame) -> pl.LazyFrame:
     """Unwrap extension types, and spell bytes in base64."""
-    schema = frame.collect_schema()
-    return frame.with_columns(
-        *(column(name).ext.storage() for name, dtype in schema.items() if isinstance(dtype, pl.BaseExtension)),
-        *(column(name).bin.encode("base64") for name, dtype in schema.items() if dtype == pl.Binary),
-    )
+    columns = [_json_ready(column(name), dtype) for name, dtype in frame.collect_schema().items()]
+    return frame.with_columns(values for values in columns if values is not None)
 
 
 def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:

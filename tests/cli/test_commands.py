@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from polars.testing import assert_frame_equal
 
 import simsearch as ss
 from simsearch.cli import inputs
+from simsearch.cli.app import execute
 
 approx = pytest.approx
 
@@ -123,6 +125,17 @@ class TestIndex:
         result = cli("index update products.index new.csv --remove queries.csv")
         assert "new.csv: column 'sku' should hold Int64 values" in result.err
         assert len(ss.Index.load("products.index")) == 5
+
+    def test_updates_at_the_same_time_all_land(self):
+        for sku in range(6, 10):
+            Path(f"{sku}.csv").write_text(f'sku,shop,price,emb\n{sku},1,1,"[1.0, 1.0]"\n')
+        with ThreadPoolExecutor(4) as threads:
+            lines = [["index", "update", "products.index", f"{sku}.csv"] for sku in range(6, 10)]
+            assert list(threads.map(execute, lines)) == [0] * 4
+        assert sorted(ss.Index.load("products.index").ids) == list(range(1, 10))
+
+    def test_an_index_is_no_table(self, cli):
+        assert "is an index, but a table is needed" in cli("join products.index queries.csv").err
 
     def test_join_and_dedupe_take_an_index(self, cli):
         assert cli("join queries.csv products.index -k 1 --by shop --where price>1").column("sku_right") == [1, 2]

@@ -58,6 +58,7 @@ BAD_FILES = {
         ("label labels.csv", "give either --labeler, or --match"),
         ("label labels.csv --match 1", "choose another with --label"),
         ("label commas.csv --labeler pairs.csv", "is not a saved labeler"),
+        ("label labels.csv --match 1 --non-match 2", "pass --lower-is-closer"),
         ("mine products.parquet", "--label"),
         ("serach", "Did you mean 'search'"),
     ],

@@ -57,9 +57,10 @@ def test_an_empty_batch_keeps_the_columns(tmp_path):
 
 
 def test_types_that_csv_lacks_are_spelt_out(tmp_path):
-    table = pl.DataFrame({"meta": [{"a": "é"}], "raw": [b"\xff"], "took": [datetime.timedelta(seconds=90)]})
+    images = [[{"bytes": b"\xff", "path": "é"}, None]]
+    table = pl.DataFrame({"images": images, "raw": [b"\xff"], "took": [datetime.timedelta(seconds=90)]})
     write(table, tmp_path / "out.csv")
-    assert pl.read_csv(tmp_path / "out.csv").rows() == [('{"a":"é"}', "/w==", "PT1M30S")]
+    assert pl.read_csv(tmp_path / "out.csv").rows() == [('[{"bytes":"/w==","path":"é"},null]', "/w==", "PT1M30S")]
 
 
 def test_a_path_that_cannot_be_written_is_refused(tmp_path):

@@ -44,9 +44,10 @@ class BatchScorer:
         """
         if isinstance(data, pa.RecordBatch | pa.Table):
             return self._append(self._bind(data.schema), data, first_row=0)
-        if not hasattr(data, "__arrow_c_stream__"):
-            raise SchemaError(f"expected an Arrow batch, table or stream; found {type(data).__name__}")
-        reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
+        try:
+            reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
+        except (TypeError, pa.ArrowInvalid) as error:
+            raise SchemaError(f"expected an Arrow batch, table or stream; found {type(data).__name__}") from error
         bound = self._bind(reader.schema)
         schema = reader.schema.append(pa.field(self.output, bound.arrow_type))
         return pa.RecordBatchReader.from_batches(schema, self._stream(bound, reader))

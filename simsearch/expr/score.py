@@ -35,7 +35,7 @@ class _ScorePlanner:
 
 @lru_cache(maxsize=256)
 def _remembered_plan(measure: Measure, *inputs: tuple[str, pl.DataType]) -> tuple[BatchFunction, pl.DataType]:
-    """Planning is a good part of a small query. Weights and constants are kept out of here, so that they can be freed."""
+    """Planning is a good part of a small query. Weights and constants are not remembered, so that they are freed."""
     return _ScorePlanner(measure, [None] * len(inputs)).plan(inputs)
 
 

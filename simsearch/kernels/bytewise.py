@@ -56,7 +56,7 @@ def byte_product_lanes(typing: Any, a: Any, i: Any, b: Any, j: Any) -> Any:
         sums = [cgutils.alloca_once_value(builder, ir.VectorType(emit.INT32, _STEP // 2)(None)) for _ in range(3)]
         width = _width(context, builder, a, arguments[0])
         with cgutils.for_range_slice(builder, emit.INT64(0), width, emit.INT64(_STEP)) as (start, _number):
-            x, y = load(a, *arguments[:2], start), load(b, *arguments[2:], start)
+            x, y = load(a, arguments[0], arguments[1], start), load(b, arguments[2], arguments[3], start)
             for total, factors in zip(sums, [(x, y), (x, x), (y, y)], strict=True):
                 builder.store(builder.add(builder.load(total), add_neighbours(builder.mul(*factors))), total)
         halves = [[emit.shuffle(builder, builder.load(s), range(h, h + LANES)) for h in (0, LANES)] for s in sums]

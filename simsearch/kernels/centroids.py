@@ -85,7 +85,7 @@ def means(out: Array, counts: Array, groups: Array, views: Array, buffers: Array
     """Write each group's mean into the one row of `out`, and count the defined rows that went into it.
 
     A group is its first view, the view after its last, its width, and its place in `out`. Its views are empty or of
-    that width. `buffers` holds addresses, `like` has the rows' type, and `scratch` is a float64 row of any group's width.
+    that width. `buffers` holds addresses, `like` has the rows' type, and `scratch` is float64 room for any row.
     """
     for group in range(len(groups)):
         first, stop, width, place = groups[group, 0], groups[group, 1], groups[group, 2], groups[group, 3]

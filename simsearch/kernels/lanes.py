@@ -90,7 +90,7 @@ def _element(context: Any, matrix_type: Any) -> Any:
 
 
 def load_stored(context: Any, builder: Any, matrix_type: Any, place: Any, count: int) -> Any:
-    """Emit a load of `count` elements as they are stored, from `(matrix, row, start)`, with zeros past the row's end."""
+    """Emit a load of `count` stored elements from `(matrix, row, start)`, with zeros past the row's end."""
     stored = ir.VectorType(_element(context, matrix_type), count)
     result = cgutils.alloca_once(builder, stored)
     masked = f"llvm.masked.load.{emit.vector_suffix(stored)}.p0"

@@ -66,7 +66,7 @@ def cosine_of(a: Array, i: int, b: Array, j: int) -> float:
 @helper
 def dot_of(a: Array, i: int, b: Array, j: int, factor: float) -> float:
     value = products(a, i, b, j, 1.0, 1.0)[0]
-    if abs(value) < math.inf:
+    if abs(value) < math.inf and (abs(value) > SMALLEST_SAFE or abs(factor) <= 1.0):
         return value * factor
     scale_a, scale_b = unit_scale(a, i), unit_scale(b, j)
     exponent = 2 - math.frexp(scale_a)[1] - math.frexp(scale_b)[1]

@@ -160,9 +160,11 @@ def cosine(out: Array, a: Array, b: Array) -> None:
 
 @kernel
 def dot(out: Array, a: Array, b: Array, factor: float) -> None:
+    smallest = full(rowwise.SMALLEST_SAFE if abs(factor) > 1.0 else 0.0)  # a factor could bring back what underflowed
     for first in range(0, out.shape[1], LANES):
         count = _count(out, first)
-        scores = _if_finite(_products(a, b, first, count)[0]) * full(factor)
+        sums = _if_finite(_products(a, b, first, count)[0])
+        scores = if_less(magnitude(sums), smallest, full(math.nan), sums * full(factor))
         for n in range(count if has_nan(scores) else 0):
             if math.isnan(lane(scores, n)):
                 careful = rowwise.dot_of(a, _paired(a, first + n), b, _paired(b, first + n), factor)

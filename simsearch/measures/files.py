@@ -23,7 +23,7 @@ class _Tensors(Mapping[str, Array]):
     """Decodes a tensor when it is asked for, since a whole model's file holds others, of any type."""
 
     def __init__(self, data: bytes) -> None:
-        self._raw = dict(safetensors.deserialize(data))
+        self._raw = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
 
     def __getitem__(self, name: str) -> Array:
         dtype, shape, data = (self._raw[name][part] for part in ("dtype", "shape", "data"))

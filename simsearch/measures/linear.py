@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from simsearch import parallel
-from simsearch.kernels import product
+from simsearch.kernels import product, rowwise
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 
@@ -26,7 +26,7 @@ class LinearMap:
     """x @ weight + bias, with the weights laid out for the kernel on first use."""
 
     def __init__(self, weight: Array, bias: Array | None = None) -> None:
-        self.depth, self.width = weight.shape
+        self.depth, self.width = len(weight), int(weight.shape[1])
         self._weight, self._bias = weight, np.zeros(self.width, weight.dtype) if bias is None else bias
         self._layouts: dict[np.dtype[Any], tuple[int, Array, Array, tuple[float, float]]] = {}
 
@@ -43,10 +43,12 @@ class LinearMap:
         return weight_and_bias, (_SMALLEST_SAFE, 0.0)
 
     def apply(self, matrix: Array, dtype: np.dtype[Any], doubtful: Array) -> Array:
-        """Return the mapped rows. Float32 marks in `doubtful` those it may have spoiled; float64 makes those NaN."""
+        """Return the mapped rows. Mark in `doubtful` those near the limits of `dtype`; in float64, NaN if past them."""
         if dtype not in self._layouts:
             stacked = np.vstack([self._weight, self._bias])
-            stacked, floors = self._for_float32(stacked) if dtype == _SINGLE else (stacked, (0.0, 0.0))
+            stacked, floors = (
+                self._for_float32(stacked) if dtype == _SINGLE else (stacked, (rowwise.SMALLEST_SAFE, 0.0))
+            )
             self._layouts[dtype] = stacked.shape[1], *product.pack(stacked, dtype), floors
         width, panels, zero_rows, floors = self._layouts[dtype]
         if matrix.dtype != dtype:
@@ -69,9 +71,24 @@ class AnglePreservingMap(LinearMap):
 
     def _for_float32(self, weight_and_bias: Array) -> tuple[Array, tuple[float, float]]:
         if self.depth in _TRIANGULAR_WIDTHS and 2 * self.width >= self.depth:
-            weight_and_bias = np.linalg.qr(weight_and_bias.T.astype(np.float64), mode="r").T
+            weight_and_bias = np.transpose(np.linalg.qr(weight_and_bias.T.astype(np.float64), mode="r"))
         weight_peak, bias_peak = (float(np.abs(part).max()) for part in (self._weight, self._bias))
         return weight_and_bias, (_SMALLEST_SAFE + _MOST_CANCELLATION * bias_peak, _MOST_CANCELLATION * weight_peak)
+
+    def apply(self, matrix: Array, dtype: np.dtype[Any], doubtful: Array) -> Array:
+        if dtype == _SINGLE:
+            return super().apply(matrix, dtype, doubtful)
+        mapped = super().apply(matrix, dtype, doubtful := np.zeros(len(matrix), bool))
+        if len(rows := np.flatnonzero(doubtful)):  # near float64's limits; scaling by a power of two keeps angles
+            x = np.column_stack([matrix[rows].astype(dtype), np.full(len(rows), float(self._bias.any()))])
+            with np.errstate(all="ignore"):
+                x = np.ldexp(x, -np.frexp(np.abs(x).max(axis=1, keepdims=True))[1])
+            mapped[rows] = self._with_bias_as_input.in_float64(x)
+        return mapped
+
+    @cached_property
+    def _with_bias_as_input(self) -> LinearMap:
+        return LinearMap(np.vstack([self._weight, self._bias]))
 
 
 def keep(out: Array, mapped: Array) -> None:

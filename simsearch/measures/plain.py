@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
@@ -37,8 +39,8 @@ class Dot(_Plain):
     scale: bool | float = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.scale, bool):
-            object.__setattr__(self, "scale", finite_number("scale", self.scale))
+        is_flag = isinstance(self.scale, bool | np.bool_)
+        object.__setattr__(self, "scale", bool(self.scale) if is_flag else finite_number("scale", self.scale))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dot) and repr(self.scale) == repr(other.scale)  # True == 1.0, but not as a scale

@@ -102,7 +102,8 @@ def _kinds() -> dict[str, Any]:
     from simsearch.measures import learned  # which imports this module
 
     own = [kind for kind in Learned.__subclasses__() if kind.__module__ == learned.__name__]
-    return {kind.__name__: kind for kind in (plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, *own)}
+    kinds: list[type] = [plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, *own]
+    return {kind.__name__: kind for kind in kinds}
 
 
 def _describe(measure: Any) -> dict[str, Any]:

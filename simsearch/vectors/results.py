@@ -32,6 +32,7 @@ def scores_to_arrow(scores: Array) -> pa.Array:
 
 def matrix_to_arrow(matrix: Array, *, undefined_together: bool) -> pa.Array:
     """A row that is all NaN becomes null, and so does any other NaN, unless the caller knows that there is none."""
+    missing: Any
     if undefined_together and matrix.size:
         elements, missing = _numbers(matrix), np.isnan(matrix[:, 0])
     else:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from simsearch.errors import DataError, LimitError, OptionError, SchemaError, require_choice
+from simsearch.io.cells import as_labels
 from simsearch.kernels.jit import Array
 from simsearch.labeling.models import BilinearModel, Model, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.sampling import held_share, hold_out
@@ -121,7 +122,7 @@ def _read_pairs(kind: type[Model], tables: Sequence[Any], a: str, b: str, label:
     widths: list[int | None] = [None, None]
     parts = []
     for table in tables:
-        frame = collect_columns(table, [a, b, label])
+        frame = collect_columns(table, {a: None, b: None, label: as_labels})
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         sides = [
             read_rows(ArrowVectors(f"column {name!r}", frame[name]), metric=kind.metric, width=width)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from simsearch.atomic import replacing
-from simsearch.errors import OptionError, StorageError, require_columns, require_unused
+from simsearch.errors import OptionError, StorageError, require_unused
+from simsearch.io.cells import as_labels, as_numbers
 from simsearch.labeling.report import Curves, Report, make_report
-from simsearch.labeling.scored import ScoredPairs, as_lazy
+from simsearch.labeling.scored import ScoredPairs, as_lazy, collect_columns
 from simsearch.options import finite_number
 from simsearch.vectors.labels import read_labels
 
@@ -94,8 +95,9 @@ class Labeler:
 
         The new column says how far each score is past the threshold, and the furthest come first.
         """
-        frame = as_lazy(scored).collect()
-        require_columns([score, label], frame.columns)
+        frame = collect_columns(
+            scored, dict.fromkeys(as_lazy(scored).collect_schema()) | {score: as_numbers, label: as_labels}
+        )
         require_unused([output], frame.columns, "choose another with output=")
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         ours = self.label(score)
@@ -140,7 +142,7 @@ class Labeler:
                 return cls(report=_read_report(stored.pop("report", None)), **stored)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise StorageError(f"{path} is damaged, or is not a saved labeler: {error}") from None
-        raise StorageError(f"{path} has format version {version!r}, and this simsearch reads {VERSION}; upgrade it")
+        raise StorageError(f"{path} has format version {version!r}, and this simsearch reads only {VERSION}")
 
 
 def _read_report(stored: dict[str, Any] | None) -> Report | None:

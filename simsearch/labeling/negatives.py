@@ -18,8 +18,8 @@ from simsearch.search.copies import first_copies
 from simsearch.search.hits import Hits, best, concatenate
 from simsearch.search.rows import Rows
 
-GROWTH = 6  # of k, from one round to the next
-MOST_SPARE_HITS = 8  # asked for in the first round, to make room for the positives
+GROWTH = 5  # of k, from one round to the next
+SPARE_HITS = 28  # asked for in the first round; they cost far less than a second one
 SEARCHED_ROUNDS = 2  # after these, scoring every row is cheaper than passing over ever more hits
 LEAST_CLASS_BATCH = 24  # anchors that are worth a search of their own, with their class filtered out
 SAMPLED_ROWS = 512
@@ -106,8 +106,10 @@ class _BlockHunt:
     def run(self, pending: Array) -> Hits:
         hunt, count = self.hunt, len(self.floors)
         pending = pending[hunt.ceilings[pending] >= np.maximum(self.floors[pending], -1)]
-        most_positives = int(np.bincount(hunt.known.hits.query).max())
-        k, found, round_number = hunt.depth + min(most_positives, MOST_SPARE_HITS) + 1, [], 0
+        # Without classes or a low ceiling, only the positives and the anchor itself stand in the way.
+        is_predictable = self.classes is None and hunt.ceilings.min() > 0.99
+        spare = min(SPARE_HITS, np.bincount(hunt.known.hits.query).max() + 1) if is_predictable else SPARE_HITS
+        k, found, round_number = hunt.depth + int(spare), [], 0
         while len(pending):
             short = []
             for batch, search in self._batches(pending, round_number):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import polars as pl
 
 from simsearch.errors import DataError, OptionError, SchemaError, require_columns
 from simsearch.index.table import check_ids
+from simsearch.io.cells import as_type
 from simsearch.kernels.jit import Array
 from simsearch.labeling.band import exact_scores
 from simsearch.labeling.negatives import Anchors, Known, text_keys
@@ -130,15 +131,17 @@ class ListedPositives(Positives):
         self, anchors: Records, corpus: Records, copy_threshold: float, table: Any, columns: tuple[str, str] | None
     ) -> None:
         super().__init__(anchors, corpus, copy_threshold)
-        table = as_lazy(table)
         if columns is None:
             own_names = str(anchors.id), str(corpus.id)
-            named_alike = len(set(own_names) & set(table.collect_schema())) == 2
+            named_alike = len(set(own_names) & set(as_lazy(table).collect_schema())) == 2
             columns = own_names if named_alike else ("anchor", "positive")
         if isinstance(columns, str) or len(columns) != 2:
             raise OptionError(f"positive_columns should name the anchor and corpus id columns; found {columns!r}")
+        readers = {
+            name: partial(as_type, side.ids.dtype) for name, side in zip(columns, (anchors, corpus), strict=True)
+        }
         try:
-            frame = collect_columns(table, columns)
+            frame = collect_columns(table, readers)
         except SchemaError as error:
             raise SchemaError(f"in the positives, {error}. Name the two id columns with positive_columns") from None
         pairs = {"owner": _rows_of(frame[columns[0]], anchors), "row": _rows_of(frame[columns[1]], corpus)}

@@ -1,7 +1,7 @@
 """Scored, labelled pairs, ranked from the closest to the furthest."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
+from simsearch.io.cells import as_labels, as_numbers
 from simsearch.io.read import scan
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import report_undefined
@@ -26,10 +27,14 @@ def as_lazy(data: Any) -> pl.LazyFrame:
     return pl.DataFrame(data).lazy()
 
 
-def collect_columns(data: Any, names: Sequence[str]) -> pl.DataFrame:
-    frame = as_lazy(data)
-    require_columns(names, frame.collect_schema().names())
-    return frame.select(pl.selectors.by_name(*dict.fromkeys(names))).collect()
+def collect_columns(data: Any, readers: Mapping[str, Callable[[pl.Series], pl.Series] | None]) -> pl.DataFrame:
+    """Return the named columns. The cells of a CSV file are text, so a file's columns go through their readers."""
+    lazy = as_lazy(data)
+    require_columns(readers, lazy.collect_schema().names())
+    frame = lazy.select(pl.selectors.by_name(*readers)).collect()
+    if isinstance(data, str | os.PathLike):
+        return frame.with_columns(read(frame[name]) for name, read in readers.items() if read)
+    return frame
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class ScoredPairs:
     @classmethod
     def read(cls, data: Any, score: str, label: str, *, higher_is_closer: bool) -> "ScoredPairs":
         """Leave out unlabelled pairs, and those whose score is undefined."""
-        frame = collect_columns(data, [score, label])
+        frame = collect_columns(data, {score: as_numbers, label: as_labels})
         column = frame[score]
         if not column.dtype.is_numeric():
             raise SchemaError(f"column {score!r} should hold scores (numbers); found {column.dtype}")

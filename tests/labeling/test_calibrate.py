@@ -185,6 +185,13 @@ def test_disagreements_come_furthest_first():
     assert found.rows() == [(1.0, 0, 0.25), (0.125, 1, 0.125), (0.75, 0, 0.0)]
 
 
+def test_labels_come_back_from_a_spreadsheet(tmp_path):
+    path = tmp_path / "answers.csv"
+    path.write_text("id;score;label\n007;1.0;TRUE\n8;0.75;1\n9;0.5;\n10;0.25;FALSE\n", encoding="utf-8-sig")
+    assert ss.calibrate(path).match == 0.5
+    assert ss.Labeler.from_thresholds(2).disagreements(path)["id"].to_list() == ["8", "007"]
+
+
 def test_a_saved_labeler_comes_back_whole(tmp_path):
     for labeler in (ss.calibrate(scored(), precision=0.95), ss.Labeler(None, 2, higher_is_closer=False)):
         labeler.save(tmp_path / "labeler.json")

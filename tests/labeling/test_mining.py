@@ -157,6 +157,12 @@ def test_it_looks_past_the_positives_and_names_the_anchors_that_fall_short(caplo
     assert short.getMessage() == "1 of 2 anchors has fewer than 3 negatives: '007'"
 
 
+def test_positives_can_come_from_a_csv_file(tmp_path):
+    KNOWN.write_csv(tmp_path / "known.csv")
+    from_file = ss.mine_negatives(QUERIES, PRODUCTS, tmp_path / "known.csv", **SIDES)
+    assert from_file.equals(ss.mine_negatives(QUERIES, PRODUCTS, KNOWN, **SIDES))
+
+
 def test_texts_come_alone_as_a_trainer_wants_them():
     options = {"anchor_text": "question", "corpus_text": "name", "n": 1, **SIDES}
     triplets = ss.mine_negatives(QUERIES, PRODUCTS, KNOWN[:1], **options)

@@ -130,8 +130,9 @@ def on_workers(workers, rows):
     queries, corpus = files(rows)
     folder = tempfile.TemporaryDirectory()
     cluster = Cluster(Path(folder.name), workers).__enter__()
-    cluster.client.run(partial(ss.join, queries, queries, k=K, memory="40MB"))  # loads the kernels
-    join = partial(warmed_up(queries), corpus, executor=cluster.client.get_executor())
+    executor = cluster.client.get_executor()
+    ss.join(pl.read_parquet(queries)[:500], stored("blends", SIZES[0], 2), k=K, executor=executor)  # loads the kernels
+    join = partial(ss.join, queries, corpus, k=K, executor=executor)
     return lambda: (join(), cluster, folder)
 
 

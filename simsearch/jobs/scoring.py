@@ -75,8 +75,16 @@ def score(
     vector_names = [name for name in operands[: len(measure.vector_operands)] if isinstance(name, str)]
 
     with Job("score", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
+        if job.output is None:
+            raise OptionError("score needs out; to score in memory, use the expression .sim.score")
         table = open_source(job, data, "input", vector_names) if is_source(data) else FrameTable(pl.DataFrame(data))
-        kept = table.schema.names() if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        kept = (
+            table.schema.names()
+            if columns is None
+            else [columns]
+            if isinstance(columns, str)
+            else list(dict.fromkeys(columns))
+        )
         require_columns(names + kept, table.schema)
         require_unused([score], kept, "choose another with score=")
         typed = [
@@ -87,7 +95,6 @@ def score(
         ]
         scoring = _Scoring(BoundMeasure(measure, typed), names, kept, score)
 
-        assert job.output is not None
         job.depends_on(measure, operands, kept, score, job.output.is_folder)
         blocks = job.cut(table, job.memory // (_COPIES_OF_A_BLOCK * max(1, table.row_bytes)))
         paths = [f"{job.parts_folder}/{number}.parquet" for number in range(len(blocks))]

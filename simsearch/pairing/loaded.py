@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -52,10 +52,22 @@ class Loaded:
         assert self.keys is not None
         return self.keys.unique(maintain_order=True).with_row_index("group")
 
+    @cached_property
+    def _key_range(self) -> tuple[int, int] | None:
+        """Return the bounds of a single key whose integers are close enough together to number the groups."""
+        if self.keys is None or self.keys.width > 1 or not (key := self.keys.to_series()).dtype.is_integer():
+            return None
+        low, high = cast(tuple[int, int], (key.min(), key.max()))
+        return (low, high) if key.count() and high - low < 2 * len(key) and abs(low) < 2**62 else None
+
     def _groups_of(self, keys: pl.DataFrame | None) -> Array | None:
         """Return the group here of each row of `keys`, or -1. As in a join, a null key equals nothing."""
         if keys is None:
             return None
+        if self._key_range is not None:
+            low, high = self._key_range
+            values = keys.to_series().cast(pl.Int64, strict=False).fill_null(low - 1).to_numpy()
+            return np.clip(values, low - 1, high + 1) - low  # one past the last group is an empty one
         known = self._numbered_keys
         if common := {
             name: common_type(dtype, known.schema[name])

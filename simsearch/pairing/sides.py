@@ -151,7 +151,8 @@ def _as_frame(data: Any, on: str | None, name: str) -> pl.DataFrame:
         return data
     vectors = read_input(data, None, name=f"the {name}").vectors
     if isinstance(vectors, ArrowVectors):
-        return pl.Series(on or "vector", vectors.column).to_frame()
+        column = pl.Series(on or "vector", vectors.column)
+        return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
     return pl.Series(on or "vector", vectors.block_of_width(0, vectors.rows, vectors.type.width or 0).matrix).to_frame()
 
 

@@ -111,7 +111,9 @@ def test_a_bad_shard_fails_the_job_and_is_named(spoil, error, message, memory, t
 def test_scoring_checks_its_columns_and_counts_undefined_rows(caplog):
     with pytest.raises(ss.SchemaError, match="score="):
         ss.score(FRAME, ss.Cosine(), "emb", "emb", score="id", out="out.parquet")
-    ss.score(FRAME, ss.Cosine(), "emb", "emb", columns="id", out="out.parquet", memory=6000)
+    with pytest.raises(ss.OptionError, match="needs out"):
+        ss.score(FRAME, ss.Cosine(), "emb", "emb", out=None)
+    ss.score(FRAME, ss.Cosine(), "emb", "emb", columns=["id", "id"], out="out.parquet", memory=6000)
     result = pl.read_parquet("out.parquet")
     assert result.columns == ["id", "score"]
     assert [record.undefined_rows for record in caplog.records] == [result["score"].null_count()]

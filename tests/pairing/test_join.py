@@ -92,6 +92,16 @@ def test_keys_may_differ_in_name_and_type(dtypes):
     assert result.select(pl.col("a", "b").cast(pl.String)).rows() == [("1", "1"), ("2", "2")]
 
 
+@pytest.mark.parametrize("keys", [[-2, -1], [0, 10**12], [2**63, 2**63 + 1]])
+def test_integer_keys_of_any_size(keys):
+    dtype = pl.UInt64 if keys[0] > 0 else pl.Int64
+    right = pl.DataFrame({"key": pl.Series([*keys, None], dtype=dtype), "n": [0, 1, 2], "emb": np.ones((3, 2))})
+    left = pl.DataFrame(
+        {"key": pl.Series([keys[0] - 1, keys[1], None, keys[1] + 1], dtype=dtype), "emb": np.ones((4, 2))}
+    )
+    assert ss.join(left, right, by="key").select("key", "n").rows() == [(keys[1], 1)]
+
+
 def test_blocks_with_other_keys_are_skipped_without_changing_the_result():
     left, right = (brute.table(seed, 200, groups=9).sort("key") for seed in (1, 2))
 

@@ -41,6 +41,7 @@ def test_ids_and_columns(way, tmp_path):
 def test_a_row_finds_its_copy_and_never_itself():
     assert ss.pairs(np.array([[1, 0], [1, 0], [0, 1]]), k=1).rows() == [(0, 1, 1.0), (0, 2, 0.0)]
     assert ss.pairs(np.full((200, 97), 0.3), threshold=1.0).height == 19_900
+    assert ss.pairs([], k=3).is_empty()
     assert ss.pairs(np.ones((1, 2)), k=3).is_empty()
     assert ss.pairs(np.ones((0, 2)), k=3).schema == {"id_a": pl.Int64, "id_b": pl.Int64, "score": pl.Float32}
 

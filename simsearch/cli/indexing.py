@@ -80,7 +80,7 @@ def update(
     ] = None,
     on: On = None,
     remove: Annotated[
-        str | None, Option(metavar="FILE", help="Ids to remove first: the id column, or the file's only column.")
+        str | None, Option(metavar="FILE", help='Rows to remove first, by the index\'s id column (or "id").')
     ] = None,
     out: Annotated[str | None, out_option("Save the result here, and leave INDEX as it is.")] = None,
 ) -> None:
@@ -93,8 +93,7 @@ def update(
     removed = 0
     if remove is not None:
         gone = run.read(remove)
-        name = gone.schema.names()[0] if len(gone.schema) == 1 else saved.index.id or "id"
-        removed = saved.index.remove(gone.frame([gone.like(name, saved.id_type)]).to_series())
+        removed = saved.index.remove(gone.frame([gone.like(saved.index.id or "id", saved.id_type)]).to_series())
     if file is not None:
         data = run.read(file)
         on = data.vectors(on, preferred=saved.index.on)

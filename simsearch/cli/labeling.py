@@ -30,6 +30,7 @@ from simsearch.cli.declare import (
     given,
     out_option,
 )
+from simsearch.cli.messages import counted
 from simsearch.cli.scoring import open_measure, pair_of_columns
 from simsearch.errors import OptionError, SchemaError, require_unused
 
@@ -69,8 +70,15 @@ def sample(
     seed: Seed = 0,
 ) -> None:
     """Draw candidate pairs at random, for people to label."""
-    data = run.read(file)
-    run.deliver(ss.sample_pairs(data.lazy(), n, skip=skip, seed=seed))
+    from simsearch.io.cells import defuse_formulas
+    from simsearch.io.paths import kind_of
+
+    drawn = ss.sample_pairs(run.read(file).lazy(), n, skip=skip, seed=seed)
+    if kind_of(run.out or "") in ("csv", "tsv"):  # bound for someone's spreadsheet
+        drawn, changed = defuse_formulas(drawn)
+        if changed:
+            run.remarks.warnings.append(f"put ' before {counted(changed, 'cell')} that a spreadsheet would run")
+    run.deliver(drawn)
 
 
 @command(commands, "calibrate scored.parquet --precision 0.95 --plot chart.png -o labeler.json", READING)

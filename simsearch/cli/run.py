@@ -198,7 +198,7 @@ class Run:
     def _executor(self, address: str) -> Any:
         try:
             from distributed import Client
-            from distributed.comm import get_address_host
+            from distributed.comm.addressing import get_address_host
         except ModuleNotFoundError:
             raise OptionError("--scheduler needs Dask; install simsearch[dask]") from None
         try:

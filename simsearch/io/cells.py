@@ -1,11 +1,14 @@
 """Text cells as the numbers, labels and keys that they stand for."""
 
+import re
+
 import polars as pl
 
 from simsearch.errors import DataError
 from simsearch.expr.parse import excerpt
 
 _MISSING = ["", "null", "none", "nan", "na", "n/a", "#n/a", "<na>"]
+_FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)[=+\-@\t\r]")
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -75,3 +78,23 @@ def as_type(dtype: pl.DataType, cells: pl.Series, first_row: int = 0) -> pl.Seri
     wrong = typed.is_null() | (typed.cast(pl.String) != cells) if dtype.is_integer() else typed.is_null()
     _require(cells, wrong & (cells != ""), f"{dtype} values, like the column it is matched with", first_row)
     return typed.cast(dtype).alias(cells.name)
+
+
+def defuse_formulas(table: pl.DataFrame) -> tuple[pl.DataFrame, int]:
+    """Put an apostrophe before each name and text that a spreadsheet would run, and count them."""
+    count = 0
+
+    def defused(text: str | None) -> str | None:
+        nonlocal count
+        if text is None or not _FORMULA.match(text):
+            return text
+        count += 1
+        return "'" + text
+
+    texts = (pl.String, pl.Categorical, pl.Enum)
+    columns = [
+        (pl.Series(list(map(defused, cells)), dtype=pl.String) if cells.dtype in texts else cells) for cells in table
+    ]
+    return pl.DataFrame(
+        [cells.alias(defused(name) or "") for name, cells in zip(table.columns, columns, strict=True)]
+    ), count

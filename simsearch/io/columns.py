@@ -40,7 +40,7 @@ def column(name: str) -> pl.Expr:
     return pl.selectors.by_name(name).as_expr()
 
 
-def _looks_like_vector(cell: str) -> bool:
+def looks_like_vector(cell: str) -> bool:
     return bool(_OPENS_A_VECTOR.match(cell)) and not _PROSE_FOLLOWS.search(cell)
 
 
@@ -50,7 +50,7 @@ def text_vector_columns(sample: pl.DataFrame) -> tuple[list[str], list[str]]:
     fractional: list[str] = []
     for cells in sample.select(pl.selectors.by_dtype(pl.String).str.strip_chars().str.head(200)):
         filled = [cell for cell in cells.to_list() if cell and cell.lower() not in _BLANK]
-        if 2 * sum(map(_looks_like_vector, filled)) >= len(filled) > 0:
+        if 2 * sum(map(looks_like_vector, filled)) >= len(filled) > 0:
             (fractional if any("." in cell for cell in filled) else whole).append(cells.name)
     return fractional, whole
 

@@ -17,16 +17,16 @@ import pyarrow.csv
 from simsearch.errors import LimitError, SchemaError, StorageError
 from simsearch.expr.parse import excerpt
 from simsearch.io.batches import Batches, one_ahead, reading
+from simsearch.io.columns import looks_like_vector
 from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
 
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 20, 200
 _VECTOR = re.compile(r"\[[^][\"]*+\]|\{[^{}\"]*+\}")
-_NUMBERS_IN_BRACKETS = re.compile(r"\s*[\[{]\s*-?\d[^,\s]*[,\s]")
-_LONE_CELLS = re.compile(r'(?:(?:"[^"\n]*+"|[^,;\t\n]*+)[,;\t]*+\n)*+')
+_MASK = "\ufffc"  # stands for a vector in the sample
 _SNIFF = """select SkipRows, len(Columns) from sniff_csv($file, delim=$separator, quote=$quote, escape=$quote,
-    strict_mode=$strict, ignore_errors=$ragged, comment='', all_varchar=true)"""
+    strict_mode=not $ragged, ignore_errors=$ragged, comment='', all_varchar=true)"""
 # From the strictest reading on. Many tab-separated files quote nothing; a ragged row is for the reader to name.
-_READINGS = [('"', True, False), ("", True, False), ('"', False, False), ('"', False, True)]
+_READINGS = [('"', False), ("", False), ('"', True)]
 
 
 class Layout(NamedTuple):
@@ -37,18 +37,15 @@ class Layout(NamedTuple):
 
 
 def _sample(file: str, encoding: str) -> str:
-    """Return the first lines, without what would mislead the sniffer: vectors' commas, and a spreadsheet's padding."""
+    """Return the first lines, with the vectors masked, since their commas would mislead the sniffer."""
     with open_bytes(file) as (stream, _report):
         head = as_text(stream, encoding).read(_SAMPLE_CHARACTERS)
-    if "\0" in head[:4]:
-        raise UnicodeError  # UTF-16 without a byte-order mark decodes as UTF-8
-    lines = _VECTOR.sub("v", head).split("\n")
+    lines = _VECTOR.sub(lambda found: _MASK if looks_like_vector(found[0][:200]) else found[0], head).split("\n")
     is_cut = len(head) == _SAMPLE_CHARACTERS or len(lines) > _SAMPLE_LINES
     sample = "".join(f"{line if line.strip(' ') else ''}\n" for line in lines[: -1 if is_cut else None][:_SAMPLE_LINES])
     while is_cut and sample.count('"') % 2:  # it ends inside a quoted cell
         sample = sample[: sample.rfind("\n", 0, sample.rfind('"')) + 1]
-    top = _LONE_CELLS.match(sample).end()  # type: ignore[union-attr]
-    return re.sub(r"(?<![,;\t])[,;\t]++\n", "\n", sample[:top]) + sample[top:]
+    return sample
 
 
 def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Layout:
@@ -61,11 +58,12 @@ def _sniff(file: str, usual_separator: str, encoding: str, skip_rows: int | None
         (copy := Path(folder, "sample.csv")).write_text(sample, "utf-8", newline="")
         fits = []
         for separator in separators:
-            for quote, strict, ragged in _READINGS:
-                asked = {"file": str(copy), "separator": separator, "quote": quote, "strict": strict, "ragged": ragged}
+            for quote, ragged in _READINGS:
+                asked = {"file": str(copy), "separator": separator, "quote": quote, "ragged": ragged}
                 with suppress(duckdb.Error):
                     [(skipped, columns)] = database.execute(_SNIFF, asked).fetchall()
-                    if columns > 1 and (quote or separator == "\t"):
+                    skips_data = _MASK in "".join(sample.split("\n")[:skipped])
+                    if columns > 1 and not skips_data and (quote or separator == "\t"):
                         layout = Layout(separator, quote, skipped if skip_rows is None else skip_rows, encoding)
                         fits.append(((ragged, skipped, -columns), layout))
                         break
@@ -154,7 +152,7 @@ def _check_quotes(file: str, rows: pl.DataFrame, separator: str) -> None:
 
 def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
     names = [(cell or "").strip() for cell in header]
-    if vector := next((name for name in names if _NUMBERS_IN_BRACKETS.match(name)), None):
+    if vector := next((name for name in names if looks_like_vector(name)), None):
         raise SchemaError(f"{file} needs a header row that names every column; found {excerpt(vector)} in its place")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise SchemaError(f"{file} has two columns named {repeated[0]!r}; rename one")
@@ -173,18 +171,19 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
     # pandas and R leave the first column, their index, unnamed. Any other unnamed column must be padding.
     kept = {old: name for place, (old, name) in enumerate(zip(first.columns, names, strict=True)) if name or not place}
 
-    def read() -> Iterator[pl.DataFrame]:
-        header_rows = 1
-        for frame in one_ahead(_rows(file, layout)):
-            rows, header_rows = frame[header_rows:], header_rows if frame.is_empty() else 0
-            for place, column in enumerate(rows, 1):
-                if column.name not in kept and column.str.contains(r"\S").any():
-                    raise SchemaError(
-                        f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
-                        "name it, or if that line is a title, say with skip_rows how many lines lie above the header"
-                    )
-            if layout.separator != ",":
-                _check_quotes(file, rows, layout.separator)
-            yield rows.select(list(kept)).rename(kept)
+    def named(rows: pl.DataFrame) -> pl.DataFrame:
+        for place, column in enumerate(rows, 1):
+            if column.name not in kept and column.str.contains(r"\S").any():
+                raise SchemaError(
+                    f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
+                    "name it, or if that line is a title, say with skip_rows how many lines lie above the header"
+                )
+        if layout.separator != ",":
+            _check_quotes(file, rows, layout.separator)
+        return rows.select(list(kept)).rename(kept)
 
-    return Batches(pl.Schema(dict.fromkeys(kept.values(), pl.String)), read)
+    def read() -> Iterator[pl.DataFrame]:
+        for number, frame in enumerate(filter(len, one_ahead(_rows(file, layout)))):
+            yield named(frame if number else frame[1:])
+
+    return Batches(named(first[1:]).schema, read)

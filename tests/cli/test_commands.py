@@ -113,7 +113,7 @@ class TestIndex:
 
     def test_update_from_csv_and_info(self, cli):
         Path("new.csv").write_text('EMB,Price,Shop,SKU\n"[0, 1]",1.50,30,1\n"[1, 1]",,30,6\n')
-        Path("gone.csv").write_text("anything\n5\n99\n")
+        Path("gone.csv").write_text("Sku\n5\n99\n")
         result = cli("index update products.index new.csv --remove gone.csv")
         assert result.err == "2 + 2 rows in, 1 removed, 5 rows in the index, 0 undefined\n"
         assert ss.Index.load("products.index").to_frame(vectors=False).rows()[3:] == [(1, 30, 1.5), (6, 30, None)]
@@ -124,6 +124,8 @@ class TestIndex:
         Path("new.csv").write_text('sku,shop,price,emb\n007,1,1,"[0, 1]"\n')
         result = cli("index update products.index new.csv --remove queries.csv")
         assert "new.csv: column 'sku' should hold Int64 values" in result.err
+        Path("headless.csv").write_text("1\n2\n")
+        assert "no column 'sku'" in cli("index update products.index --remove headless.csv").err
         assert len(ss.Index.load("products.index")) == 5
 
     def test_updates_at_the_same_time_all_land(self):
@@ -215,3 +217,13 @@ def test_label_by_thresholds_on_distances(cli):
 def test_sample(cli):
     first, rest = (cli(f"sample pairs.csv {options}").column("ID") for options in ("-n 2", "-n 2 --skip 2"))
     assert (len(first), sorted(first + rest)) == (2, ["007", "7", "8"])
+
+
+def test_a_sample_for_a_spreadsheet_holds_no_formula(cli):
+    formulas, plain = ["=1+1", "+SUM(A1)", "-2+3", "@a", "\t=1"], ["-1.5e3", "+7", "a=b", None]
+    table = pl.DataFrame({"=name": formulas + plain, "score": -0.5})
+    table.write_parquet("texts.parquet")
+    assert "before 6 cells" in cli("sample texts.parquet -n 9 -o drawn.csv").err
+    assert set(pl.read_csv("drawn.csv").rows()) == {(text, -0.5) for text in ["'" + f for f in formulas] + plain}
+    assert pl.read_csv("drawn.csv").columns == ["'=name", "score"]
+    assert set(cli("sample texts.parquet -n 9").column("=name")) == {*formulas, *plain}

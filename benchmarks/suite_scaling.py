@@ -144,11 +144,12 @@ def cluster_answer(result):
 
 
 def cluster_case(rows):
+    once = rows > SIZES[0]
     return Case(
         f"Dask workers, k = {K}, 10,000 x {rows:,} in Parquet",
         [
-            Contender("two workers of one thread", partial(on_workers, 2, rows), cluster_answer, ours=True, once=True),
-            Contender("one worker of one thread", partial(on_workers, 1, rows), cluster_answer, once=True),
+            Contender("two workers of one thread", partial(on_workers, 2, rows), cluster_answer, ours=True, once=once),
+            Contender("one worker of one thread", partial(on_workers, 1, rows), cluster_answer, once=once),
         ],
         same_pairs,
     )

@@ -67,7 +67,7 @@ class Loaded:
         if self._key_range is not None:
             low, high = self._key_range
             values = keys.to_series().cast(pl.Int64, strict=False).fill_null(low - 1).to_numpy()
-            return np.clip(values, low - 1, high + 1) - low  # one past the last group is an empty one
+            return np.asarray(np.clip(values, low - 1, high + 1) - low)  # one past the last group is an empty one
         known = self._numbered_keys
         if common := {
             name: common_type(dtype, known.schema[name])

@@ -19,7 +19,7 @@ def _watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-@dataclass
+@dataclass(eq=False)
 class _Work:
     description: str
     total: float | None
@@ -42,6 +42,9 @@ class _Work:
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
 
+_steps: list[_Work] = []  # work that began within the work on display
+
+
 def _show(work: _Work) -> None:
     """Draw the bar on a thread of its own, so that it appears even during a long first step."""
     if work.ended.wait(QUIET_SECONDS):
@@ -56,7 +59,12 @@ def _show(work: _Work) -> None:
     with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         description = "".join(character if character.isprintable() else "?" for character in work.description)
         task = bar.add_task(description, total=work.total, left="")
+        step_task = bar.add_task("  this step", visible=False, left="")
         while not work.ended.is_set():
+            step = next((step for step in _steps[:1] if time.monotonic() - step.started >= QUIET_SECONDS), work)
+            bar.update(
+                step_task, visible=step is not work, total=step.total, completed=step.done, left=step.time_left()
+            )
             bar.update(task, completed=work.done, left=work.time_left(), refresh=True)
             work.ended.wait(_REFRESH_SECONDS)
 
@@ -77,12 +85,20 @@ def hidden() -> Iterator[None]:
 
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield a thread-safe `advance(amount)`. Only the outermost work shows a bar, and only once it has run a while."""
-    if not _watched() or not _display.acquire(blocking=False):
+    """Yield a thread-safe `advance(amount)`. Work shows once it has run a while; work within it is a second line."""
+    if not _watched():
         yield lambda amount: None
         return
 
     work = _Work(description, total)
+    if not _display.acquire(blocking=False):
+        _steps.append(work)
+        try:
+            yield work.advance
+        finally:
+            _steps.remove(work)
+        return
+
     drawing = threading.Thread(target=_show, args=[work], name="simsearch-progress", daemon=True)
     with ExitStack() as stack:
         stack.callback(_display.release)

@@ -37,13 +37,14 @@ def watch(monkeypatch):
     return start
 
 
-def test_only_the_outermost_work_shows_and_its_name_stays_text(watch):
+def test_work_shows_with_its_current_step_and_its_name_stays_text(watch):
     terminal = watch(Terminal())
-    with progress.progress("[red]a\x07.csv", 4) as advance, progress.progress("inner", 1):
+    with progress.progress("[red]a\x07.csv", 4) as advance, progress.progress("inner", 2) as advance_step:
         assert terminal.shows(r"\[red\]a\?\.csv")  # before any step is done
         advance(1)
         assert terminal.shows(r"25%.*\d:\d\d:\d\d left")
-    assert "inner" not in terminal.getvalue()
+        advance_step(1)
+        assert terminal.shows(r"this step.*50%")
     assert sys.stderr is terminal
 
 

@@ -118,7 +118,7 @@ def with_duckdb(work: Work) -> Call:
     if work.dtype == "int8":
         cosine = f"array_cosine_similarity(a::float[{work.width}], b::float[{work.width}])"
     score = f"greatest(0, (y = 1)::int - y::int * {cosine})" if work.loss else cosine
-    return lambda: connection.execute(f"select {score} from t").to_arrow_table()
+    return lambda: connection.sql(f"select {score} from t").to_arrow_table()
 
 
 def with_numkong(work: Work, *, threads: bool) -> Call:

@@ -16,7 +16,7 @@ from simsearch.kernels.lanes import CACHE_LINE, LANES, add_product, full, load, 
 from simsearch.kernels.rowwise import peak
 
 _MOST_INLINE = 12
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 12 << 10
 _SHRINK = 2.0**-64  # no sum of numbers scaled by this overflows
 
 
@@ -73,6 +73,7 @@ def _add_rows(sums: Array, views: Array, buffers: Array, first: int, stop: int, 
         if views[row, 0] and not (careful and math.isnan(peak(x, 0))):
             count += 1
             later = _address(views, buffers, min(row + rows_ahead, len(views) - 1))
+            _prefetch(later + width * like.itemsize - 1)  # a row that starts inside a cache line reaches into one more
             for start in range(0, width, LANES):
                 for byte in range(0, LANES * like.itemsize, CACHE_LINE):
                     _prefetch(later + start * like.itemsize + byte)

@@ -272,7 +272,7 @@ class MultiHead(Learned):
         fill_mapped(out, operands, self._maps, self._fill_heads, out.dtype)
 
     def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
-        if not isinstance(self.inner, Dot):
+        if type(self.inner) is not Dot:
             return self.fill
         projected = self._maps[position].in_float64(vector)
         other = (self.projection_b, self.projection_a)[position]

@@ -54,7 +54,7 @@ def normalize_lists(vectors: ArrowVectors) -> pa.ChunkedArray:
             0,
         )
         for rows in rows_by_widths([block], np.ones(len(places), bool) if block.valid is None else block.valid):
-            matrix = block.take(rows)
+            matrix = block.run(0, len(rows)) if len(rows) == len(places) else block.take(rows)
             units = allocate(matrix.shape, dtype)
             scores.normalize(units, loadable(matrix))
             parts.append(lists_to_arrow(units.reshape(-1), np.arange(len(rows) + 1) * units.shape[1]))

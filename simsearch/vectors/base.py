@@ -43,12 +43,12 @@ class Block(NamedTuple):
     def widths(self) -> Array:
         return np.broadcast_to(self.matrix.shape[1], len(self.matrix))
 
+    def run(self, first: int, count: int) -> Array:
+        """View consecutive rows. A block of one row stands for all."""
+        return self.matrix[first : first + count] if len(self.matrix) > 1 else self.matrix
+
     def take(self, rows: Array) -> Array:
-        """Return ascending rows as a matrix. A block of one row stands for all."""
-        if len(self.matrix) == 1:
-            return self.matrix
-        is_run = rows[-1] - rows[0] == len(rows) - 1
-        return self.matrix[rows[0] : rows[-1] + 1] if is_run else self.matrix.take(rows, axis=0)
+        return self.matrix.take(rows, axis=0) if len(self.matrix) > 1 else self.matrix
 
 
 class RaggedBlock(NamedTuple):
@@ -59,12 +59,15 @@ class RaggedBlock(NamedTuple):
     widths: Array
     valid: Array
 
+    def run(self, first: int, count: int) -> Array:
+        """View consecutive valid rows that share a width, as a matrix."""
+        start = self.starts[first]
+        return self.values[start : start + count * self.widths[first]].reshape(count, -1)
+
     def take(self, rows: Array) -> Array:
-        """Return valid rows that share a width, as a matrix."""
+        """Copy valid rows that share a width into a matrix."""
         starts, width, values = self.starts[rows], int(self.widths[rows[0]]), self.values
-        first, steps = int(starts[0]), (values.itemsize, values.itemsize)
-        if (starts[1:] - starts[:-1] == width).all():
-            return values[first : first + len(rows) * width].reshape(-1, width)
+        steps = values.itemsize, values.itemsize
         windows: Array = np.ndarray((len(values) - width + 1, width), values.dtype, values, strides=steps)[starts]
         return windows
 

@@ -125,3 +125,10 @@ def test_what_is_no_table_is_refused():
             SCORER(data)
     with pytest.raises(ss.OptionError, match="column name"):
         ss.BatchScorer(ss.Cosine(), [1], [1])
+
+
+def test_nulls_keep_their_places_in_a_long_result():
+    a = np.ones((600_003, 1), np.float32)
+    a[(missing := [0, 262_143, 262_144, 600_002])] = 0
+    scores = pl.Series(ss.BatchScorer(ss.Cosine(), "a", "a")(pa.table({"a": fixed(a)}))["score"])
+    assert scores.is_null().arg_true().to_list() == missing

@@ -192,3 +192,15 @@ ss.sim("a").triplet_loss("b", "c", distance="l2")
     assert 'learned.Bilinear"' in report
     assert report.count("error:") == 1
     assert '<string>:5: error: Argument "distance"' in report
+
+
+@pytest.mark.parametrize("engine", ["in-memory", "streaming"])
+def test_a_batch_without_nulls_still_gives_null_where_undefined(engine):
+    vectors = np.array([[1, 0], [np.nan, 1], [0, 0]], np.float32)
+    frame = pl.LazyFrame({"a": vectors, "nulls": pl.Series([[None, None]] * 3, dtype=pl.Array(pl.Null, 2))})
+    found = frame.select(
+        cosine=ss.sim("a").cosine("a"),
+        unlabelled=ss.sim("a").cosine_embedding_loss("a", None),
+        nulls=ss.sim("a").dot("nulls"),
+    )
+    assert found.collect(engine=engine).rows() == [(1, None, None), (None, None, None), (None, None, None)]

@@ -189,12 +189,12 @@ def test_list_rows_need_to_fit_only_each_other(interface):
     np.testing.assert_array_equal(INTERFACES[interface](DOT, a, b), [3, 6, np.nan, 4, 11, np.nan] * 5)
 
 
-@pytest.mark.parametrize("layout", ["array", "list"])
-def test_long_columns_with_uneven_chunks_and_nulls(layout):
+@pytest.mark.parametrize(("layout", "null_share"), [("array", 0.01), ("list", 0.001), ("list", 0.3)])
+def test_long_columns_with_uneven_chunks_and_nulls(layout, null_share):
     generator = np.random.default_rng(0)
     matrices, columns = generator.standard_normal((2, 30_000, 100), np.float32), []
     for matrix, cuts in zip(matrices, [[0, 1, 9000, 9001, 30_000], range(0, 30_001, 30)], strict=True):
-        missing = generator.random(len(matrix)) < 0.01
+        missing = generator.random(len(matrix)) < null_share
         column = fixed(matrix.copy()).take(pa.array(np.arange(len(matrix)), mask=missing))
         column = column.cast(pa.list_(pa.float32())).take(np.arange(len(matrix))) if layout == "list" else column
         columns.append(pa.chunked_array([column[start:stop] for start, stop in pairwise(cuts)]))

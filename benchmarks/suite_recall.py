@@ -5,14 +5,17 @@ them. Peers' indexes are built once and cached, except where building is what is
 """
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import polars as pl
+import pyarrow as pa
 
 from benchmarks import datasets
 from benchmarks.harness import Case, Contender, best_blas
 
 K = 10
+HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.int64()})
 CORPORA = {"WordNet": datasets.wordnet, "a million": datasets.million}
 
 
@@ -128,10 +131,14 @@ def least_effort(kind, corpus_name, target):
 
 
 def as_frame(scores, labels):
-    import polars as pl
+    """Make simsearch's frame, the way it does."""
+    query, rank = _numbering(labels.size)
+    return pl.DataFrame(pa.RecordBatch.from_arrays([query, labels.ravel(), scores.ravel(), rank], schema=HITS))
 
-    places = np.arange(labels.size)
-    return pl.DataFrame({"query": places // K, "id": labels.ravel(), "score": scores.ravel(), "rank": places % K + 1})
+
+@cache
+def _numbering(count):
+    return np.arange(count) // K, np.arange(count) % K + 1
 
 
 def one_by_one(search, queries):

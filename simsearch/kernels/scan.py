@@ -8,7 +8,7 @@ overflow or its budget is spent, and resumes from `state`.
 import math
 
 from simsearch.kernels.jit import Array, helper, kernel
-from simsearch.kernels.quantise import ERROR, NORM
+from simsearch.kernels.quantise import ERROR, NORM, TERMS
 from simsearch.kernels.selection import sort_key
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
@@ -17,7 +17,6 @@ from simsearch.kernels.tile import (
     WIDE_QUERIES,
     lowest_bit,
     narrow_tile,
-    prefetch,
     wide_tile,
 )
 
@@ -149,13 +148,13 @@ def screen(
     so exact scores can wait until the cut-offs are final, when few candidates still reach them.
     """
     found_query, found_row, found_upper = found
-    count, tile_size = state[COUNT], packed.shape[1] * TILE_ROWS
+    count, words = state[COUNT], packed.shape[1]
     for number in range(state[VISIT], len(visits)):
         visit = visits[number]
         first_member, stop_member = visit[FIRST_MEMBER], visit[STOP_MEMBER]
         first_slot, stop_slot = visit[FIRST_SLOT], visit[STOP_SLOT]
         calls = (stop_member - first_member + WIDE_QUERIES - 1) // WIDE_QUERIES
-        lines_per_call = tile_size // PANEL_ROWS // calls + 1 if calls > 1 else 0
+        stride = (TILE_ROWS + calls - 1) // calls  # between them, the calls prefetch the next tile
         for slot in range(max(first_slot - first_slot % PANEL_ROWS, state[SLOT]), stop_slot, TILE_ROWS):
             if budget <= 0 or count + (stop_member - first_member) * TILE_ROWS > len(found_row):
                 state[VISIT], state[SLOT], state[COUNT] = number, slot, count
@@ -167,18 +166,19 @@ def screen(
             next_slot = slot + TILE_ROWS
             if next_slot >= stop_slot and number + 1 < len(visits):
                 next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
-            ahead = next_slot * packed.shape[1]
+            ahead = (next_slot - slot) * words
 
             member = first_member
             while member < stop_member:
-                for _ in range(lines_per_call):
-                    prefetch(packed, ahead)
-                    ahead += PANEL_ROWS
                 panel, taken = slot // PANEL_ROWS, WIDE_QUERIES
                 if stop_member - member > 2 * NARROW_QUERIES:
-                    passed = wide_tile(packed, panel, queries, members, member, stop_member, cutoffs, uppers, masks)
+                    passed = wide_tile(
+                        packed, panel, queries, members, member, stop_member, cutoffs, uppers, masks, ahead, stride
+                    )
                 else:
-                    passed = narrow_tile(packed, panel, queries, members, member, stop_member, cutoffs, uppers, masks)
+                    passed = narrow_tile(
+                        packed, panel, queries, members, member, stop_member, cutoffs, uppers, masks, ahead, stride
+                    )
                     taken = NARROW_QUERIES
                 for offset in range(min(taken, stop_member - member) if passed & inside else 0):
                     mask, query = masks[offset] & inside, members[member + offset]
@@ -197,8 +197,26 @@ def screen(
                                 replace_least(lowers, query, upper - 2 * doubt)
                                 cutoffs[query] = max(cutoffs[query], lowers[query, 0])
                 member += taken
+                ahead += stride * (words - TERMS)
         state[SLOT] = 0
     state[VISIT], state[COUNT] = len(visits), count
+
+
+@kernel
+def likeliest_first(found: Triple, queries: Array, cutoffs: Array) -> int:
+    """Move about k candidates of each query to the front, and count them. Their exact scores rule out most others."""
+    query, row, upper = found
+    count = 0
+    for place in range(len(row)):
+        u = queries[query[place]]
+        # The k-th upper bound lies about 4 e |u| above the cut-off. A poor guess costs only time.
+        is_likely = upper[place] >= cutoffs[query[place]] + 3 * u[ERROR] * u[NORM]
+        other = count if is_likely else place
+        query[other], query[place] = query[place], query[other]
+        row[other], row[place] = row[place], row[other]
+        upper[other], upper[place] = upper[place], upper[other]
+        count += is_likely
+    return count
 
 
 @kernel
@@ -211,9 +229,9 @@ def rank_slots(
         while member < len(keys):
             taken = WIDE_QUERIES if len(keys) - member > NARROW_QUERIES else NARROW_QUERIES
             if taken == WIDE_QUERIES:
-                wide_tile(packed, panel, queries, members, member, len(keys), cutoffs, uppers, masks)
+                wide_tile(packed, panel, queries, members, member, len(keys), cutoffs, uppers, masks, 0, 0)
             else:
-                narrow_tile(packed, panel, queries, members, member, len(keys), cutoffs, uppers, masks)
+                narrow_tile(packed, panel, queries, members, member, len(keys), cutoffs, uppers, masks, 0, 0)
             for offset in range(min(taken, len(keys) - member)):
                 out = keys[member + offset, slot : slot + TILE_ROWS]
                 for lane in range(len(out)):

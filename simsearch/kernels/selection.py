@@ -8,7 +8,7 @@ from simsearch.kernels.tile import prefetch
 
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
 SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
-_LOOK_AHEAD = 4
+_LOOK_AHEAD = 8
 
 
 @helper
@@ -38,9 +38,10 @@ def rescore(query: Array, row: Array, score: Array, queries: Array, matrix: Arra
 
     kept, width = 0, matrix.shape[1]
     for place in range(count):
-        coming = row[min(place + _LOOK_AHEAD, count - 1)] * width
-        for element in range(coming, coming + width, 16):
-            prefetch(matrix, element)
+        coming = min(place + _LOOK_AHEAD, count - 1)
+        for element in range(0, width, 16):
+            prefetch(matrix, row[coming] * width + element)
+            prefetch(queries, query[coming] * width + element)
         i, j = query[place], row[place]
         exact = np.float32(cosine_of(queries, i, matrix, j) if cosine else dot_of(queries, i, matrix, j, 1.0))
         query[kept], row[kept], score[kept] = i, j, exact + np.float32(0.0)  # -0.0 must tie with 0.0

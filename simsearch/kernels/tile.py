@@ -38,6 +38,12 @@ def _vpmaddubsw(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, [pairs, pairs_type([1] * 16)]))
 
 
+def _prefetch(builder: Any, pointer: Any) -> None:
+    read, keep_in_level_2, data = INT32(0), INT32(2), INT32(1)
+    operands = [builder.bitcast(pointer, BYTE.as_pointer()), read, keep_in_level_2, data]
+    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+
+
 class InstructionSet(NamedTuple):
     feature: str
     accumulate: Callable[..., Any]  # adds four byte products to each lane
@@ -67,7 +73,7 @@ class _Tile:
         isa = instruction_set()
         assert isa is not None
         self.builder, self.isa = builder, isa
-        packed, panel, queries, members, first, stop, cutoffs, uppers, masks = arguments
+        packed, panel, queries, members, first, stop, cutoffs, uppers, masks, ahead, self.ahead_stride = arguments
         types_of = dict(zip(map(id, arguments), signature.args, strict=True))
 
         def address(array: Any, indices: list[Any], extent: Any) -> Any:
@@ -77,6 +83,7 @@ class _Tile:
         self.words = builder.extract_value(shape, 1)
         self.panel_size = builder.mul(self.words, INT64(PANEL_ROWS))
         self.rows = address(packed, [panel, INT64(0), INT64(0)], builder.mul(self.words, INT64(TILE_ROWS)))
+        self.ahead = builder.gep(self.rows, [ahead])
         self.uppers = address(uppers, [INT64(0), INT64(0)], INT64(query_count * TILE_ROWS))
         self.masks = address(masks, [INT64(0)], INT64(query_count))
         self.queries, self.cutoffs = [], []
@@ -98,6 +105,13 @@ class _Tile:
         value = emit.load(self.builder, self.builder.gep(self.queries[query], [word]), element)
         return emit.splat(self.builder, value, self.isa.lanes)
 
+    def fetch_ahead(self, step: Any) -> None:
+        """Ask for the next tile a few cache lines a step. Asking all at once would stall until they came."""
+        builder = self.builder
+        start = builder.gep(self.ahead, [builder.mul(step, self.ahead_stride)])
+        for line in range(2 if len(self.queries) == WIDE_QUERIES else 4):
+            _prefetch(builder, builder.gep(start, [INT64(line * PANEL_ROWS)]))
+
     def products(self, queries: range, vectors: range) -> dict[tuple[int, int], Any]:
         """Return the int32 products of these queries' codes with those of these vectors of rows."""
         builder, integers = self.builder, ir.VectorType(INT32, self.isa.lanes)
@@ -107,6 +121,8 @@ class _Tile:
             initial = builder.mul(builder.fptosi(self.row_word(vector, INT64(CODE_SUM), _FLOAT), integers), offset)
             sums |= {(query, vector): cgutils.alloca_once_value(builder, initial) for query in queries}
         with cgutils.for_range(builder, self.words, start=INT64(TERMS)) as loop:
+            if queries[0] == vectors[0] == 0:
+                self.fetch_ahead(builder.sub(loop.index, INT64(TERMS)))
             rows = {vector: self.row_word(vector, loop.index, INT32) for vector in vectors}
             for query in queries:
                 codes = self.query_word(query, loop.index, INT32)
@@ -167,14 +183,16 @@ def _tile(query_count: int) -> Callable[..., Any]:
         cutoffs: Any,
         uppers: Any,
         masks: Any,
+        ahead: Any,
+        stride: Any,
     ) -> Any:
         """Bound the scores of the queries `members[first:stop]`, as many as the tile takes, from `packed[panel]` on.
 
         Each query gets a row of `uppers`, and in `masks` a bit for each row that reaches its cut-off. Returns the
-        union of the masks.
+        union of the masks. Meanwhile it prefetches from `ahead` words past its panel, `stride` words a step.
         """
         number = types.int64
-        signature = number(packed, number, queries, members, number, number, cutoffs, uppers, masks)
+        signature = number(packed, number, queries, members, number, number, cutoffs, uppers, masks, number, number)
         return signature, lambda *emission: _Tile(*emission[:4], query_count).generate()  # type: ignore[call-arg]
 
     return instruction(tile)
@@ -188,10 +206,7 @@ def prefetch(typing: Any, array: Any, element: Any) -> Any:
     """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
-        read, keep_in_level_2, data = INT32(0), INT32(2), INT32(1)
-        operands = [builder.bitcast(pointer, BYTE.as_pointer()), read, keep_in_level_2, data]
-        emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+        _prefetch(builder, builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]]))
 
     return types.void(array, types.int64), generate
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from simsearch import parallel
-from simsearch.kernels.scan import COUNT, MOST_MEMBERS, VISIT, screen
+from simsearch.kernels.scan import COUNT, MOST_MEMBERS, VISIT, likeliest_first, screen
 from simsearch.kernels.tile import TILE_ROWS, WIDE_QUERIES
 from simsearch.search.hits import Hits
 from simsearch.search.task import Task
 
 # Tile calls times words, between looks at Ctrl-C: some tens of milliseconds.
 _BUDGET_WORDS = 10_000_000
+_WORTH_TWO_ROUNDS = 2_000  # candidates
 
 
 def int8_screen(task: Task) -> Iterator[Hits]:
@@ -27,11 +28,16 @@ def int8_screen(task: Task) -> Iterator[Hits]:
     bounds = (codes.packed, queries, task.cutoffs, lowers, codes.centre_slack)
     found, state = Hits.empty(capacity), np.zeros(3, np.int64)
     while True:
-        screen(tuple(found), state, *walk, *bounds, _BUDGET_WORDS // codes.words, uppers, masks)  # type: ignore[arg-type]
+        screen(found, state, *walk, *bounds, _BUDGET_WORDS // codes.words, uppers, masks)
         if state[VISIT] == len(task.visits):
             break
         parallel.checkpoint()
         if state[COUNT] + one_more_tile > capacity:
             yield found.take(slice(state[COUNT]))
             found, state[COUNT] = Hits.empty(capacity), 0
-    yield found.take(slice(state[COUNT]))
+    found = found.take(slice(state[COUNT]))
+    if k and state[COUNT] > _WORTH_TWO_ROUNDS:
+        likely = likeliest_first(found, queries, task.cutoffs)
+        yield found.take(slice(likely))
+        found = found.take(slice(likely, None))
+    yield found

@@ -41,7 +41,7 @@ def no_screen(task: Task) -> Iterator[Hits]:
     capacity = min(int(pair_counts(task.visits).sum()), _PAIRS_AT_ONCE)
     while state[VISIT] < len(task.visits):
         found, state[COUNT] = Hits.empty(capacity), 0
-        every_pair(tuple(found), state, task.visits, task.members, task.corpus.order, task.rules)  # type: ignore[arg-type]
+        every_pair(found, state, task.visits, task.members, task.corpus.order, task.rules)
         yield found.take(slice(state[COUNT]))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from simsearch.expr.exiting import running_batch
 from simsearch.vectors.arrow import no_vectors
 
 # Takes one batch of each input; returns a Series or anything that exports an Arrow array.
@@ -38,8 +39,9 @@ class _Run:
     function: BatchFunction
 
     def __call__(self, columns: Sequence[pl.Series], return_dtype: object = None) -> pl.Series:
-        result = self.function(columns)
-        return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
+        with running_batch:
+            result = self.function(columns)
+            return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
 
 
 def mapped(inputs: Sequence[pl.Expr], function: BatchFunction, dtype: pl.DataType) -> pl.Expr:

@@ -165,7 +165,10 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
     first = next((frame for frame in _rows(file, layout) if len(frame)), None)
     if first is None:
         return Batches(pl.Schema(), lambda: iter(()))
-    names = _column_names(file, first.row(0))
+    # A spreadsheet pads a title with empty cells, so that the sniffer takes it for the header.
+    is_wide = first.select(pl.any_horizontal(False, pl.nth(range(1, first.width)).str.contains(r"\S"))).to_series()
+    titles = 0 if skip_rows is not None else is_wide.fill_null(False).arg_max() or 0
+    names = _column_names(file, first.row(titles))
     if layout.skip_rows and skip_rows is None:
         logging.getLogger("simsearch").info("%s: the header is on line %d", file, layout.skip_rows + 1)
     # pandas and R leave the first column, their index, unnamed. Any other unnamed column must be padding.
@@ -184,6 +187,6 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
 
     def read() -> Iterator[pl.DataFrame]:
         for number, frame in enumerate(filter(len, one_ahead(_rows(file, layout)))):
-            yield named(frame if number else frame[1:])
+            yield named(frame if number else frame[titles + 1 :])
 
-    return Batches(named(first[1:]).schema, read)
+    return Batches(named(first[titles + 1 :]).schema, read)

@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 
 from simsearch.kernels import cpu, emit
 from simsearch.kernels.jit import Array, frozen, instruction, kernel
-from simsearch.kernels.lanes import CACHE_LINE, LANES, first_lanes, least, load, store
+from simsearch.kernels.lanes import CACHE_LINE, LANES, first_lanes, least, load, prefetch, store
 from simsearch.kernels.rowwise import peak
 
 TILE_ROWS = 6
@@ -44,11 +44,15 @@ def pack(weight_and_bias: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
 
 
 @instruction
-def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, first: Any) -> Any:
-    """Write one panel's columns for TILE_ROWS rows from `row`, leaving out the inputs before `first`."""
+def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, first: Any, soon: Any) -> Any:
+    """Write one panel's columns for TILE_ROWS rows from `row`, leaving out the inputs before `first`.
+
+    Meanwhile ask for memory that is needed soon. `soon` is two addresses, each followed by its bytes for each input.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        out_value, x_value, first_row, panels_value, panel_number, first_input = arguments
+        out_value, x_value, first_row, panels_value, panel_number, first_input, wanted = arguments
+        wanted = cgutils.unpack_tuple(builder, wanted)
         columns = _panel_bytes() * 8 // x.dtype.bitwidth
         vector = ir.VectorType(context.get_data_type(x.dtype), columns)
         suffix, one = emit.vector_suffix(vector), emit.INT64(1)
@@ -68,6 +72,9 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
         inputs = [emit.address(context, builder, x, x_value, [each, emit.INT64(0)], depth) for each in rows]
         sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
         with cgutils.for_range(builder, depth, start=first_input) as loop:
+            for address, stride in wanted[:2], wanted[2:]:
+                ahead = builder.add(address, builder.mul(stride, loop.index))
+                prefetch(builder, builder.inttoptr(ahead, emit.BYTE.as_pointer()))
             line = weights(loop.index)
             for start, total in zip(inputs, sums, strict=True):
                 factor = emit.splat(builder, builder.load(builder.gep(start, [loop.index])), columns)
@@ -83,7 +90,11 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
             emit.call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), stored)
 
     usable = out.dtype == x.dtype == panels.dtype and all(map(emit.is_contiguous, (out, x, panels)))
-    return (types.void(out, x, types.int64, panels, types.int64, types.int64), generate) if usable else None
+    return (
+        (types.void(out, x, types.int64, panels, types.int64, types.int64, types.UniTuple(types.int64, 4)), generate)
+        if usable
+        else None
+    )
 
 
 @kernel
@@ -94,14 +105,19 @@ def convert(out: Array, x: Array) -> None:
 
 
 @kernel
-def multiply(out: Array, doubtful: Array, x: Array, panels: Array, zero_rows: Array, floors: Any) -> int:
+def multiply(out: Array, doubtful: Array, x: Array, panels: Array, zero_rows: Array, floors: Any, soon: Any) -> int:
     """Write `x @ weight + bias`. Mark and count the rows that are not finite, or whose peak is under a floor.
 
-    The two floors are a number, and a multiple of the input row's peak.
+    The two floors are a number, and a multiple of the input row's peak. `soon` is two stretches of bytes that the
+    caller reads next, which come into the cache while the multipliers are busy.
     """
+    depth, steps = x.shape[1], x.shape[1] * len(panels) * -(-len(x) // TILE_ROWS)
+    one, other = np.int64(soon[0].ctypes.data), np.int64(soon[1].ctypes.data)
+    one_stride, other_stride = -(-len(soon[0]) // steps), -(-len(soon[1]) // steps)
     for panel in range(len(panels)):
         for row in range(0, len(x), TILE_ROWS):
-            _tile(out, x, row, panels, panel, zero_rows[panel])
+            _tile(out, x, row, panels, panel, zero_rows[panel], (one, one_stride, other, other_stride))
+            one, other = one + one_stride * depth, other + other_stride * depth
     count = 0
     for row in range(len(x)):
         floor = floors[0] + floors[1] * peak(x, row) if floors[1] else floors[0]

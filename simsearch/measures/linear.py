@@ -12,6 +12,7 @@ from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_NOTHING = frozen(np.empty(0, np.uint8))
 _TILE_BYTES = 288 << 10
 _LEAST_TILE_ROWS = 16 * product.TILE_ROWS  # enough to pay for reading weights that outgrow the cache
 # Float32 loses nothing to underflow in a row that reaches this.
@@ -42,7 +43,9 @@ class LinearMap:
         """Return the matrix to multiply by, and the floors under which `product.multiply` doubts a row."""
         return weight_and_bias, (_SMALLEST_SAFE, 0.0)
 
-    def apply(self, matrix: Array, dtype: np.dtype[Any], doubtful: Array) -> Array:
+    def apply(
+        self, matrix: Array, dtype: np.dtype[Any], doubtful: Array, soon: tuple[Array, Array] = (_NOTHING, _NOTHING)
+    ) -> Array:
         """Return the mapped rows. Mark in `doubtful` those near the limits of `dtype`; in float64, NaN if past them."""
         if dtype not in self._layouts:
             stacked = np.vstack([self._weight, self._bias])
@@ -55,7 +58,7 @@ class LinearMap:
             matrix, stored = np.empty(matrix.shape, dtype), matrix
             product.convert(matrix, loadable(stored))
         mapped = np.empty((len(matrix), width), dtype)
-        if product.multiply(mapped, doubtful, frozen(matrix), panels, zero_rows, floors) and dtype == _DOUBLE:
+        if product.multiply(mapped, doubtful, frozen(matrix), panels, zero_rows, floors, soon) and dtype == _DOUBLE:
             mapped[~np.isfinite(mapped).all(axis=1)] = np.nan
         return mapped
 
@@ -75,10 +78,12 @@ class AnglePreservingMap(LinearMap):
         weight_peak, bias_peak = (float(np.abs(part).max()) for part in (self._weight, self._bias))
         return weight_and_bias, (_SMALLEST_SAFE + _MOST_CANCELLATION * bias_peak, _MOST_CANCELLATION * weight_peak)
 
-    def apply(self, matrix: Array, dtype: np.dtype[Any], doubtful: Array) -> Array:
+    def apply(
+        self, matrix: Array, dtype: np.dtype[Any], doubtful: Array, soon: tuple[Array, Array] = (_NOTHING, _NOTHING)
+    ) -> Array:
         if dtype == _SINGLE:
-            return super().apply(matrix, dtype, doubtful)
-        mapped = super().apply(matrix, dtype, doubtful := np.zeros(len(matrix), bool))
+            return super().apply(matrix, dtype, doubtful, soon)
+        mapped = super().apply(matrix, dtype, doubtful := np.zeros(len(matrix), bool), soon)
         if len(rows := np.flatnonzero(doubtful)):  # near float64's limits; scaling by a power of two keeps angles
             x = np.column_stack([matrix[rows].astype(dtype), np.full(len(rows), float(self._bias.any()))])
             with np.errstate(all="ignore"):
@@ -115,9 +120,16 @@ def fill_mapped(
     step = max(_LEAST_TILE_ROWS, step - step % product.TILE_ROWS)
     doubtful = np.zeros(len(out), bool)
 
+    raw = [frozen(matrix.view(np.uint8)) for matrix in operands]
+    as_it_is = raw[maps.index(None)] if None in maps else _NOTHING
+
     def mapped(position: int, start: int, stop: int) -> Array:
         linear, rows = maps[position], operands[position][start:stop]
-        return rows if linear is None else linear.apply(rows, dtype, doubtful[start:stop])
+        if linear is None:
+            return rows
+        # What is read next: this operand's next tile, and this tile of one that goes to `finish` as it is.
+        soon = raw[position][stop : stop + step].ravel(), as_it_is[start:stop].ravel()
+        return linear.apply(rows, dtype, doubtful[start:stop], soon)
 
     singles = {position: mapped(position, 0, 1) for position, matrix in enumerate(operands) if len(matrix) == 1}
     doubtful[:] = doubtful[0]

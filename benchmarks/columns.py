@@ -39,7 +39,7 @@ def memory_read(count: int, rows: int, width: int, dtype: Any = np.float32) -> C
     def prepare() -> Callable[[], Any]:
         length = count * rows * width * np.dtype(dtype).itemsize // 8
         a, b = (matrix.reshape(-1) for matrix in matrices(2, length, 1))
-        return in_threads(lambda part: a[part] @ b[part], length, -(-length // THREADS))
+        return in_threads(lambda part: np.dot(a[part], b[part]), length, -(-length // THREADS))  # @ keeps the GIL
 
     return Contender("reading the memory", prepare, answer=lambda _result: None, rival=False)
 

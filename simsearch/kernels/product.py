@@ -4,6 +4,7 @@ BLAS is no substitute: its thread count belongs to the whole process, and its su
 Here each output is one chain of multiply-adds in the order of the inputs, whatever the batch.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from simsearch.kernels import cpu, emit
-from simsearch.kernels.jit import Array, frozen, instruction, kernel
+from simsearch.kernels.jit import Array, frozen, helper, instruction, kernel
 from simsearch.kernels.lanes import CACHE_LINE, LANES, first_lanes, least, load, prefetch, store
-from simsearch.kernels.rowwise import peak
+from simsearch.kernels.rowwise import peak, products
 
 TILE_ROWS = 6
 
@@ -104,11 +105,16 @@ def convert(out: Array, x: Array) -> None:
             store(out, row, start, load(x, row, start))
 
 
+@helper
+def _norm(matrix: Array, row: int) -> float:
+    return math.sqrt(products(matrix, row, matrix, row, 1.0, 1.0)[1])
+
+
 @kernel
 def multiply(out: Array, doubtful: Array, x: Array, panels: Array, zero_rows: Array, floors: Any, soon: Any) -> int:
-    """Write `x @ weight + bias`. Mark and count the rows that are not finite, or whose peak is under a floor.
+    """Write `x @ weight + bias`. Mark and count the rows that are not finite, or whose size is under a floor.
 
-    The two floors are a number, and a multiple of the input row's peak. `soon` is two stretches of bytes that the
+    The floor is `floors[0]` plus `floors[1]` times the input row's norm. `soon` is two stretches of bytes that the
     caller reads next, which come into the cache while the multipliers are busy.
     """
     depth, steps = x.shape[1], x.shape[1] * len(panels) * -(-len(x) // TILE_ROWS)
@@ -120,8 +126,11 @@ def multiply(out: Array, doubtful: Array, x: Array, panels: Array, zero_rows: Ar
             one, other = one + one_stride * depth, other + other_stride * depth
     count = 0
     for row in range(len(x)):
-        floor = floors[0] + floors[1] * peak(x, row) if floors[1] else floors[0]
-        if not peak(out, row) >= floor:
+        if floors[1]:
+            sound = floors[0] + floors[1] * _norm(x, row) <= _norm(out, row) < math.inf
+        else:
+            sound = floors[0] <= peak(out, row)
+        if not sound:
             doubtful[row] = True
             count += 1
     return count

@@ -26,8 +26,6 @@ from simsearch.vectors.labels import Labels
 from simsearch.vectors.results import allocate
 
 _PLAIN_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-# Copying this much takes about as long as a call to a kernel.
-_LONG_RUN_BYTES = 96 << 10
 
 
 class Measure(ABC):
@@ -154,30 +152,21 @@ def evaluate(
     widths_vary = any(vector_type.width is None for vector_type in types)
     fill_block = fill_block or specialise(measure, columns)
 
-    def check_widths(matrices: list[Array], row: int) -> None:
+    def fill(out: Array, matrices: list[Array], row: int) -> None:
         if widths_vary:
             try:
                 measure.check_widths([t._replace(width=m.shape[1]) for t, m in zip(types, matrices, strict=False)])
             except SchemaError as error:
                 raise SchemaError(f"{error}{at_row(first_row, row)}") from None
-
-    def fill(out: Array, matrices: list[Array], row: int) -> None:
-        check_widths(matrices, row)
         fill_block(out, *matrices)
 
     def fill_group(out: Array, blocks: list[Block | RaggedBlock], group: Array, start: int) -> None:
-        """Score scattered rows where they lie if they come in long runs, and else from copies."""
-        row_bytes = sum(block.run(group[0], 1).nbytes for block in blocks)
-        places = np.flatnonzero(np.diff(group, prepend=-2) != 1)
-        if len(group) * row_bytes >= len(places) * _LONG_RUN_BYTES:
-            check_widths([block.run(group[0], 1) for block in blocks], start + group[0])
-            for first, count in zip(group[places].tolist(), np.diff(places, append=len(group)).tolist(), strict=True):
-                fill_block(out[first : first + count], *[block.run(first, count) for block in blocks])
-            return
-        for tile in np.array_split(group, min(len(group), 1 + len(group) * row_bytes // COPY_BYTES)):
-            part = np.empty((len(tile), *out.shape[1:]), dtype)
-            fill(part, [block.take(tile) for block in blocks], start + tile[0])
-            out[tile] = part
+        takers, part = [block.taker(group) for block in blocks], np.empty((len(group), *out.shape[1:]), dtype)
+        step = max(1, COPY_BYTES // sum(take(slice(1)).nbytes for take in takers))
+        for first in range(0, len(group), step):
+            tile = slice(first, first + step)
+            fill(part[tile], [take(tile) for take in takers], start + group[first])
+        out[group] = part
 
     def score_span(span: tuple[int, int]) -> None:
         start, stop = span

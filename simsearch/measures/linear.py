@@ -1,5 +1,6 @@
 """Measures that multiply their operands by a weight matrix first, a cache-sized tile at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,8 +18,8 @@ _TILE_BYTES = 288 << 10
 _LEAST_TILE_ROWS = 16 * product.TILE_ROWS  # enough to pay for reading weights that outgrow the cache
 # Float32 loses nothing to underflow in a row that reaches this.
 _SMALLEST_SAFE = 1e-25
-# A result this much smaller than its largest term has lost too many digits to cancellation to give an angle.
-_MOST_CANCELLATION = 1e-2
+# A result this much shorter than is usual for its input has lost too many digits to cancellation to give an angle.
+_MOST_CANCELLATION = 0.1
 # Outside these widths a triangular form saves too little, or takes too long to find.
 _TRIANGULAR_WIDTHS = range(128, 1025)
 
@@ -75,8 +76,11 @@ class AnglePreservingMap(LinearMap):
     def _for_float32(self, weight_and_bias: Array) -> tuple[Array, tuple[float, float]]:
         if self.depth in _TRIANGULAR_WIDTHS and 2 * self.width >= self.depth:
             weight_and_bias = np.transpose(np.linalg.qr(weight_and_bias.T.astype(np.float64), mode="r"))
-        weight_peak, bias_peak = (float(np.abs(part).max()) for part in (self._weight, self._bias))
-        return weight_and_bias, (_SMALLEST_SAFE + _MOST_CANCELLATION * bias_peak, _MOST_CANCELLATION * weight_peak)
+        bias_norm, weight_norm = (
+            math.sqrt(np.square(part, dtype=_DOUBLE).sum()) for part in (self._bias, self._weight)
+        )
+        usual_gain = weight_norm / math.sqrt(self.depth)
+        return weight_and_bias, (_SMALLEST_SAFE + _MOST_CANCELLATION * bias_norm, _MOST_CANCELLATION * usual_gain)
 
     def apply(
         self, matrix: Array, dtype: np.dtype[Any], doubtful: Array, soon: tuple[Array, Array] = (_NOTHING, _NOTHING)

@@ -15,7 +15,7 @@ from simsearch.measures.base import Measure, require_widths, rows_by_widths
 from simsearch.measures.linear import LinearMap, fill_mapped, keep
 from simsearch.measures.weights import read_weight_and_bias
 from simsearch.vectors.arrow import ArrowVectors
-from simsearch.vectors.base import VectorType, block_spans, score_dtype
+from simsearch.vectors.base import Block, VectorType, block_spans, score_dtype
 from simsearch.vectors.results import allocate, lists_to_arrow
 
 
@@ -54,7 +54,11 @@ def normalize_lists(vectors: ArrowVectors) -> pa.ChunkedArray:
             0,
         )
         for rows in rows_by_widths([block], np.ones(len(places), bool) if block.valid is None else block.valid):
-            matrix = block.run(0, len(rows)) if len(rows) == len(places) else block.take(rows)
+            matrix = (
+                block.matrix
+                if isinstance(block, Block) and len(rows) == len(places)
+                else block.taker(rows)(slice(None))
+            )
             units = allocate(matrix.shape, dtype)
             scores.normalize(units, loadable(matrix))
             parts.append(lists_to_arrow(units.reshape(-1), np.arange(len(rows) + 1) * units.shape[1]))

@@ -1,18 +1,19 @@
 """What every source of vectors offers: a type that is known up front, and blocks of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from simsearch import parallel
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
 
 # A view costs nothing, so it can be long enough to hide Python's overhead. A copy should stay in the cache.
-VIEW_BYTES, COPY_BYTES = 32 << 20, 2 << 20
+VIEW_BYTES, COPY_BYTES = 32 << 20, 4 << 20
 MOST_BLOCK_ROWS = 1 << 17
 WORTH_A_THREAD_BYTES = 4 << 20
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -43,12 +44,9 @@ class Block(NamedTuple):
     def widths(self) -> Array:
         return np.broadcast_to(self.matrix.shape[1], len(self.matrix))
 
-    def run(self, first: int, count: int) -> Array:
-        """View consecutive rows. A block of one row stands for all."""
-        return self.matrix[first : first + count] if len(self.matrix) > 1 else self.matrix
-
-    def take(self, rows: Array) -> Array:
-        return self.matrix.take(rows, axis=0) if len(self.matrix) > 1 else self.matrix
+    def taker(self, rows: Array) -> Callable[[slice], Array]:
+        """Return a function that copies a stretch of these rows into a matrix. A block of one row stands for all."""
+        return lambda part: self.matrix.take(rows[part], axis=0) if len(self.matrix) > 1 else self.matrix
 
 
 class RaggedBlock(NamedTuple):
@@ -59,17 +57,14 @@ class RaggedBlock(NamedTuple):
     widths: Array
     valid: Array
 
-    def run(self, first: int, count: int) -> Array:
-        """View consecutive valid rows that share a width, as a matrix."""
-        start = self.starts[first]
-        return self.values[start : start + count * self.widths[first]].reshape(count, -1)
-
-    def take(self, rows: Array) -> Array:
-        """Copy valid rows that share a width into a matrix."""
-        starts, width, values = self.starts[rows], int(self.widths[rows[0]]), self.values
-        steps = values.itemsize, values.itemsize
-        windows: Array = np.ndarray((len(values) - width + 1, width), values.dtype, values, strides=steps)[starts]
-        return windows
+    def taker(self, rows: Array) -> Callable[[slice], Array]:
+        """Return a function that copies a stretch of these rows, which are valid and share a width, into a matrix."""
+        starts, width = self.starts[rows], int(self.widths[rows[0]])
+        places, misfits = np.divmod(starts - starts.min(), width)
+        if misfits.any():
+            return lambda part: sliding_window_view(self.values, width)[starts[part]]
+        matrix = self.values[starts.min() : starts.max() + width].reshape(-1, width)
+        return lambda part: matrix.take(places[part], axis=0)  # unlike indexing, this lets go of the GIL
 
 
 class Vectors(ABC):
@@ -103,7 +98,7 @@ class Vectors(ABC):
             raise SchemaError(f"{self.type.name} should hold vectors of width {width}; found {found}")
         if not valid.any():
             return Block(np.zeros((stop - start, width), self.type.dtype), valid)
-        return Block(block.take(np.where(valid, np.arange(stop - start), valid.argmax())), valid)
+        return Block(block.taker(np.where(valid, np.arange(stop - start), valid.argmax()))(slice(None)), valid)
 
 
 def at_row(first_row: int | None, row: int) -> str:

@@ -269,3 +269,13 @@ def test_files_that_are_something_else(tmp_path):
     path.write_bytes(b"PK\x03\x04" + bytes(100))
     with pytest.raises(ss.StorageError, match=r"torch\.save"):
         ss.MultiHead.load(path)
+
+
+@pytest.mark.parametrize(("width", "projected", "rank"), [(384, 8, 8), (384, 384, 4), (200, 200, 100), (30, 5, 5)])
+def test_a_projection_is_accurate_near_the_null_space_of_its_weights(width, projected, rank):
+    weight = weights(width, rank) @ weights(rank, projected)
+    null_space = np.linalg.svd(weight.astype(np.float64))[0][:, rank:].T
+    seen, b = weights(2, 600, width) / 17
+    a = (weights(600, width - rank) @ null_space + np.geomspace(1e-5, 1, 600)[:, None] * seen).astype(np.float32)
+    measure = ss.Projection(weight)
+    np.testing.assert_allclose(measure(a, b), expected(measure, a, b), rtol=0, atol=2e-5)

@@ -189,7 +189,7 @@ def test_list_rows_need_to_fit_only_each_other(interface):
     np.testing.assert_array_equal(INTERFACES[interface](DOT, a, b), [3, 6, np.nan, 4, 11, np.nan] * 5)
 
 
-@pytest.mark.parametrize(("layout", "null_share"), [("array", 0.01), ("list", 0.001), ("list", 0.3)])
+@pytest.mark.parametrize(("layout", "null_share"), [("array", 0.01), ("list", 0.01), ("list", 0.3)])
 def test_long_columns_with_uneven_chunks_and_nulls(layout, null_share):
     generator = np.random.default_rng(0)
     matrices, columns = generator.standard_normal((2, 30_000, 100), np.float32), []

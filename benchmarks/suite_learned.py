@@ -152,7 +152,7 @@ def with_torch(work: str) -> Call:
     names, formula = {
         "trilinear": ("ab", lambda a, b: a @ v[:WIDTH] + b @ v[WIDTH:-WIDTH] + (a * b) @ v[-WIDTH:] + bias),
         "contrastive": ("aby", contrastive),
-        "triplet": ("abc", partial(functional.triplet_margin_loss, reduction="none")),
+        "triplet": ("abc", partial(functional.triplet_margin_loss, eps=0, reduction="none")),  # we add no epsilon
         "bilinear": ("ab", lambda a, b: bilinear(a, b)[:, 0]),
         "multi-head": ("ab", lambda a, b: ((a @ w) * (b @ w2)).unflatten(1, (HEADS, -1)).sum(2)),
         "projection": ("ab", lambda a, b: cosine(linear(a), linear(b))),

@@ -17,7 +17,7 @@ from simsearch import parallel
 from simsearch.errors import DataError, SchemaError, StorageError
 from simsearch.io.paths import is_url, partition_values
 from simsearch.jobs import store
-from simsearch.jobs.tables import Block, Result, Table, project
+from simsearch.jobs.tables import Block, Result, Table, frame_of, project
 from simsearch.kernels.jit import Array
 
 _BATCH_BYTES = 4 << 20  # PyArrow decodes fastest in batches that stay in the cache
@@ -64,7 +64,8 @@ class _Cursor:
         )
         self.rows = sum(self._file.metadata.row_group(group).num_rows for group in piece.groups)
         batch_rows = max(1, _BATCH_BYTES // row_bytes)
-        self._batches = self._file.iter_batches(batch_rows, list(piece.groups), list(columns), use_threads=False)
+        threaded = parallel.thread_count() > 1
+        self._batches = self._file.iter_batches(batch_rows, list(piece.groups), list(columns), use_threads=threaded)
         self._rest: pa.RecordBatch | None = None
 
     def advance(self, rows: int) -> Iterator[pa.RecordBatch]:
@@ -115,6 +116,14 @@ def _decode(piece: Piece, columns: Sequence[str], row_bytes: int) -> pl.DataFram
     return scan.slice(piece.groups_start, piece.rows).select(pl.selectors.by_name(columns)).collect()
 
 
+def _cast(path: str, column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Give a file's column the type of the whole table, unless that would round an integer, such as an id."""
+    cast = column.cast(dtype)
+    if column.dtype.is_integer() and dtype.is_float() and not cast.cast(column.dtype, strict=False).equals(column):
+        raise SchemaError(f"{path} has integers in column {column.name!r} that do not fit {dtype}, as in other files")
+    return cast
+
+
 @dataclass(frozen=True, eq=False)
 class ParquetBlock(Block):
     pieces: Sequence[Piece]
@@ -129,8 +138,8 @@ class ParquetBlock(Block):
                 raise StorageError(f"{path} changed while it was being read, or this machine does not see it")
             found = _decode(piece, stored, self.row_bytes).get_columns() if stored else []
             found += [] if partition is None else [column.new_from_index(0, piece.rows) for column in partition]
-            frame = pl.DataFrame(found)
-            return pl.DataFrame([frame[name].cast(self.schema[name]) for name in columns])
+            frame = frame_of(found)
+            return frame_of(_cast(path, frame[name], self.schema[name]) for name in columns)
 
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         if not self.pieces or not columns:

@@ -1,6 +1,5 @@
 """Row-wise scores over files."""
 
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +15,8 @@ from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.output import write_part
 from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.parts import Part
-from simsearch.jobs.sources import is_source, open_source
-from simsearch.jobs.tables import Block, FrameTable, project
+from simsearch.jobs.sources import open_table
+from simsearch.jobs.tables import Block, Columns, column_list, project
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.progress import progress
@@ -49,7 +48,7 @@ def score(
     *operands: Any,
     label: Any = None,
     out: PathLike,
-    columns: str | Sequence[str] | None = None,
+    columns: Columns = None,
     score: str = "score",
     memory: int | str = DEFAULT_MEMORY,
     executor: Executor | None = None,
@@ -77,14 +76,8 @@ def score(
     with Job("score", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         if job.output is None:
             raise OptionError("score needs out; to score in memory, use the expression .sim.score")
-        table = open_source(job, data, "input", vector_names) if is_source(data) else FrameTable(pl.DataFrame(data))
-        kept = (
-            table.schema.names()
-            if columns is None
-            else [columns]
-            if isinstance(columns, str)
-            else list(dict.fromkeys(columns))
-        )
+        table = open_table(job, data, vector_names)
+        kept = table.schema.names() if columns is None else list(dict.fromkeys(column_list("columns", columns)))
         require_columns(names + kept, table.schema)
         require_unused([score], kept, "choose another with score=")
         typed = [

@@ -5,12 +5,16 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
+from typing import Any
 
 import polars as pl
+import pyarrow as pa
 import xxhash
 
-from simsearch.errors import OptionError, StorageError
+from simsearch.errors import OptionError, SchemaError, StorageError
 from simsearch.expr.parse import is_vector
+from simsearch.index.index import Index
+from simsearch.index.table import UNNAMED, read_table
 from simsearch.io.paths import PathLike, is_url, kind_of, locate
 from simsearch.io.read import scan
 from simsearch.jobs import store
@@ -18,14 +22,10 @@ from simsearch.jobs.job import Job
 from simsearch.jobs.output import write_scratch
 from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.tables import FrameTable, Table, gathered
+from simsearch.vectors.arrow import as_chunked, is_arrow
 
 _HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$))")
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
-
-
-def is_source(data: object) -> bool:
-    """Return whether `data` is read by block, rather than being in memory already."""
-    return isinstance(data, str | os.PathLike | pl.LazyFrame)
 
 
 def _matches(parts: list[str], patterns: list[str]) -> bool:
@@ -126,11 +126,28 @@ def _run_once(job: Job, query: pl.LazyFrame, name: str) -> Table:
     return FrameTable(first) if second is None else spill(job, chain([first, second], batches), name)
 
 
-def open_source(job: Job, data: PathLike | pl.LazyFrame, name: str, vectors: Sequence[str] | None) -> Table:
-    """Open a lazy frame, path, glob or URL. `vectors` names the columns that must hold vectors, if they are known.
+def _as_frame(data: Any, name: str) -> pl.DataFrame:
+    """Return a table that is in memory as a frame. Bare vectors become the column `name`."""
+    if isinstance(data, Index | dict):
+        raise SchemaError(f"expected a table, a matrix or a path; found {type(data).__name__}")
+    if is_arrow(data) and not isinstance(data, pl.DataFrame) and pa.types.is_struct((data := as_chunked(data)).type):
+        data = pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
+    if isinstance(data, pl.DataFrame):
+        return data
+    column = read_table(data, None)[0].to_series().alias(name)
+    return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
+
+
+def open_table(job: Job, data: Any, vectors: Sequence[str] | None) -> Table:
+    """Open any table, or bare vectors. `vectors` names the columns that must hold vectors, if they are known.
 
     Parquet is read in place, unless those columns have to be converted from text or from Spark's structs.
     """
+    if isinstance(data, Table):
+        return data
+    if not isinstance(data, str | os.PathLike | pl.LazyFrame):
+        return FrameTable(_as_frame(data, vectors[0] if vectors else UNNAMED))
+    name = f"input-{job.input_count}"
     if isinstance(data, pl.LazyFrame):
         return _as_files(job, data) or _run_once(job, data, name)
     files, root = _parquet_files(data)

@@ -10,11 +10,21 @@ import polars as pl
 import pyarrow as pa
 import xxhash
 
+from simsearch.errors import OptionError
 from simsearch.kernels.jit import Array
 
 Result = TypeVar("Result")
 
+Columns = str | Sequence[str] | None
+
 _HASHED_ROWS = 1 << 14
+
+
+def column_list(option: str, names: Columns) -> list[str]:
+    listed = [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise OptionError(f"{option} should be a column name or a list of them; found {names!r}")
+    return [str(name) for name in listed]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +84,14 @@ class Table(ABC):
         """Return whole columns."""
 
 
+def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """Keep each name. Given a list, Polars renames the column "", which pandas writes for its index."""
+    return pl.DataFrame({column.name: column for column in columns})
+
+
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     """Select by name. `select` would read a name such as "*" or "^a$" as a pattern."""
-    return pl.DataFrame([frame.get_column(name) for name in columns])
+    return frame_of(map(frame.get_column, columns))
 
 
 def gathered(frames: Iterable[pl.DataFrame], most_bytes: int) -> Iterator[pl.DataFrame]:

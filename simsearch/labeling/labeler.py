@@ -95,9 +95,8 @@ class Labeler:
 
         The new column says how far each score is past the threshold, and the furthest come first.
         """
-        frame = collect_columns(
-            scored, dict.fromkeys(as_lazy(scored).collect_schema()) | {score: as_numbers, label: as_labels}
-        )
+        table = as_lazy(scored)
+        frame = collect_columns(table, dict.fromkeys(table.collect_schema()) | {score: as_numbers, label: as_labels})
         require_unused([output], frame.columns, "choose another with output=")
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         ours = self.label(score)

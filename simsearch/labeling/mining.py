@@ -104,7 +104,7 @@ def mine_negatives(
 
     with Job("mine_negatives", out=out, memory=memory) as job:
         left = open_side(job, anchors, anchor_on or on, measure=measure, name="anchors", hits_per_row=2 * choice.depth)
-        if corpus is None:
+        if corpus is None or (corpus is anchors and anchor_on == corpus_on):
             corpus, on = left.table, on or left.on
         right = open_side(job, corpus, corpus_on or on, measure=measure, name="corpus")
         check_sides(left, right)
@@ -223,9 +223,9 @@ class _Miner:
 
     def _mine(self, anchors: Anchors) -> tuple[Hits, Hits]:
         source, count = self.positives, len(anchors.rows)
-        shown = known = source.find(anchors)
-        ceilings = self.bounds.ceilings(source, anchors, known)
-        pending, negatives = np.unique(known.hits.query), Hits.empty()
+        shown = source.find(anchors)
+        known, ceilings = source.barred(anchors, shown), self.bounds.ceilings(source, anchors, shown)
+        pending, negatives = np.unique(shown.hits.query), Hits.empty()
         while len(pending):
             hunt = Hunt(
                 anchors=anchors,

@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from simsearch.errors import DataError, OptionError, SchemaError, require_columns
-from simsearch.index.table import check_ids
-from simsearch.io.cells import as_type
+from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError, require_columns
+from simsearch.io.cells import as_labels, as_type
 from simsearch.kernels.jit import Array
 from simsearch.labeling.band import exact_scores
 from simsearch.labeling.negatives import Anchors, Known, text_keys
 from simsearch.labeling.scored import as_lazy, collect_columns
+from simsearch.pairing.keys import Groups, common_type, require_plain
 from simsearch.pairing.matching import Best
-from simsearch.pairing.sides import Side, check_comparable
+from simsearch.pairing.sides import Side, read_ids
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, best, concatenate
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
+from simsearch.vectors.labels import read_labels
 
 
 @dataclass
@@ -37,12 +38,14 @@ class Records:
 
     def __post_init__(self) -> None:
         table = self.side.table
-        require_columns([name for name in (self.id, self.label, self.text) if name is not None], table.schema)
-        if self.id is None:
-            self.ids = pl.int_range(table.rows, eager=True).alias("the row number")
-        else:
-            self.ids = table.read([self.id]).to_series().rechunk()
-            check_ids(self.ids)
+        for name, holds in ((self.label, "class"), (self.text, "text")):
+            if name is not None:
+                require_columns([name], table.schema)
+                require_plain(name, table.schema[name])
+                if table.schema[name].is_nested():
+                    raise SchemaError(f"column {name!r} should hold one {holds} per row; found {table.schema[name]}")
+        ids = read_ids(table, self.id)
+        self.ids = pl.int_range(table.rows, eager=True).alias("the row number") if ids is None else ids
 
     @cached_property
     def text_hashes(self) -> Array | None:
@@ -53,31 +56,32 @@ class Records:
         return np.concatenate([column.hash().to_numpy() * column.is_not_null().to_numpy() for column in columns])
 
 
-def _stacked(first: pl.Series, second: pl.Series) -> pl.Series:
-    """Return two columns as one, in a type that holds both."""
-    check_comparable(first.name, first.dtype, second.name, second.dtype)
-    if first.dtype != second.dtype:
-        known = second.dtype if first.dtype == pl.Null else first.dtype
-        is_text = isinstance(known, pl.String | pl.Categorical | pl.Enum)
-        common = (
-            pl.String if is_text else pl.Int128 if known.is_integer() else pl.Float64 if known.is_float() else known
-        )
-        first, second = first.cast(common), second.cast(common)
-    return pl.concat([first, second])
-
-
 def _rows_of(wanted: pl.Series, records: Records) -> Array:
-    both = _stacked(records.ids, wanted)
-    stored, asked = both[: len(records.ids)].to_frame("id"), both[len(records.ids) :].to_frame("id")
+    ids, side = records.ids, records.side.name.strip()
+    dtype = common_type(f"the id of {side}", ids.dtype, f"column {wanted.name!r} of the positives", wanted.dtype)
+    stored, asked = (column.cast(dtype).to_frame("id") for column in (ids, wanted))
     rows = asked.join(stored.with_row_index("row"), on="id", how="left", maintain_order="left")["row"]
     if rows.has_nulls():
         place = int(rows.is_null().arg_true()[0])
         raise DataError(
             f"column {wanted.name!r} of the positives has {wanted[place]!r} at row {place}, "
-            f"which is no id of {records.side.name.strip()}"
-            + (" (without id=, ids are row numbers)" * (not records.id))
+            f"which is no id of {side}" + (" (without id=, ids are row numbers)" * (not records.id))
         )
     return rows.to_numpy().astype(np.int64)
+
+
+def _refuse_non_matches(positives: pl.LazyFrame) -> None:
+    """Labelled pairs are easily given in place of positives, and would be trained on as matches."""
+    try:
+        labels = as_labels(positives.select("label").collect().to_series())
+        similar, labelled = read_labels("column 'label'", labels)
+    except SimsearchError:  # it holds something else, such as classes
+        return
+    if labelled.any() and not (is_match := similar & labelled).all():
+        raise DataError(
+            f"every row of the positives counts as a match, but its column 'label' does not say so at row "
+            f"{is_match.argmin()}; keep only the matches, or drop that column"
+        )
 
 
 class Positives(ABC):
@@ -107,6 +111,10 @@ class Positives(ABC):
     def find(self, anchors: Anchors) -> Known:
         """Return the positives that go into the result."""
 
+    def barred(self, anchors: Anchors, found: Known) -> Known:
+        """Return the positives that were `found`, and any others whose copies are ruled out from the start."""
+        return found
+
     @abstractmethod
     def weakest(self, anchors: Anchors, known: Known) -> Array:
         """Return each anchor's lowest score against any positive."""
@@ -131,11 +139,13 @@ class ListedPositives(Positives):
         self, anchors: Records, corpus: Records, copy_threshold: float, table: Any, columns: tuple[str, str] | None
     ) -> None:
         super().__init__(anchors, corpus, copy_threshold)
+        table = as_lazy(table)
+        names = table.collect_schema().names()
         if columns is None:
             own_names = str(anchors.id), str(corpus.id)
-            named_alike = len(set(own_names) & set(as_lazy(table).collect_schema())) == 2
+            named_alike = len(set(own_names) & set(names)) == 2
             columns = own_names if named_alike else ("anchor", "positive")
-        if isinstance(columns, str) or len(columns) != 2:
+        if isinstance(columns, str) or len(columns) != 2 or columns[0] == columns[1]:
             raise OptionError(f"positive_columns should name the anchor and corpus id columns; found {columns!r}")
         readers = {
             name: partial(as_type, side.ids.dtype) for name, side in zip(columns, (anchors, corpus), strict=True)
@@ -145,7 +155,14 @@ class ListedPositives(Positives):
         except SchemaError as error:
             raise SchemaError(f"in the positives, {error}. Name the two id columns with positive_columns") from None
         pairs = {"owner": _rows_of(frame[columns[0]], anchors), "row": _rows_of(frame[columns[1]], corpus)}
-        self._owners, self._rows = (c.to_numpy() for c in pl.DataFrame(pairs).unique().sort("owner", "row"))
+        if "label" in names and "label" not in columns:
+            _refuse_non_matches(table)
+        listed = pl.DataFrame(pairs).with_columns(shown=True)
+        if anchors.side.table is corpus.side.table and anchors.side.on == corpus.side.on:
+            # Within one table, a row that lists an anchor as its positive is no negative for that anchor.
+            listed = pl.concat([listed, listed.select(owner="row", row="owner", shown=False)])
+        listed = listed.unique(["owner", "row"], keep="first").sort("owner", "row")
+        self._owners, self._rows, self._shown = (column.to_numpy() for column in listed)
         self.groups = np.arange(len(anchors.ids))
 
     def _members(self) -> tuple[Array, Array]:
@@ -158,9 +175,19 @@ class ListedPositives(Positives):
             yield start, end
             start = end
 
+    def _places(self, anchors: Anchors) -> Array:
+        return np.arange(*np.searchsorted(self._owners, [anchors.start, anchors.start + len(anchors.rows)]))
+
+    def _known_at(self, anchors: Anchors, places: Array) -> Known:
+        return self.known(anchors, self._owners[places] - anchors.start, self._rows[places])
+
     def find(self, anchors: Anchors) -> Known:
-        own = slice(*np.searchsorted(self._owners, [anchors.start, anchors.start + len(anchors.rows)]))
-        return self.known(anchors, self._owners[own] - anchors.start, self._rows[own])
+        places = self._places(anchors)
+        return self._known_at(anchors, places[self._shown[places]])
+
+    def barred(self, anchors: Anchors, found: Known) -> Known:
+        places = self._places(anchors)
+        return found if self._shown[places].all() else self._known_at(anchors, places)
 
     def weakest(self, anchors: Anchors, known: Known) -> Array:
         scores = np.full(len(anchors.rows), 1, np.float32)
@@ -175,11 +202,11 @@ class ClassPositives(Positives):
 
     def __init__(self, anchors: Records, corpus: Records, copy_threshold: float) -> None:
         super().__init__(anchors, corpus, copy_threshold)
-        labels = _stacked(*(each.side.table.read([str(each.label)]).to_series() for each in (anchors, corpus)))
-        labels = labels.fill_nan(None) if labels.dtype.is_float() else labels
-        if labels.dtype.is_nested():
-            raise SchemaError(f"column {anchors.label!r} should hold one class per row; found {labels.dtype}")
-        classes = (labels.to_physical().rank("dense").cast(pl.Int64) - 1).fill_null(-1).to_numpy()
+        ours, theirs = (each.side.table.read([str(each.label)]).to_series() for each in (anchors, corpus))
+        dtype = common_type(f"the anchors' {ours.name!r}", ours.dtype, f"the corpus's {theirs.name!r}", theirs.dtype)
+        labels = pl.concat([ours.cast(dtype), theirs.cast(dtype)])
+        keys = (labels.fill_nan(None) if dtype.is_float() else labels).to_frame()
+        classes = Groups(keys).of(keys)
         self.groups, self.corpus_classes = np.split(classes, [len(anchors.ids)])
 
     def _members(self) -> tuple[Array, Array]:

@@ -28,13 +28,11 @@ def as_lazy(data: Any) -> pl.LazyFrame:
 
 
 def collect_columns(data: Any, readers: Mapping[str, Callable[[pl.Series], pl.Series] | None]) -> pl.DataFrame:
-    """Return the named columns. The cells of a CSV file are text, so a file's columns go through their readers."""
+    """Return the named columns. The cells of a CSV file are text, so the columns go through their readers."""
     lazy = as_lazy(data)
     require_columns(readers, lazy.collect_schema().names())
     frame = lazy.select(pl.selectors.by_name(*readers)).collect()
-    if isinstance(data, str | os.PathLike):
-        return frame.with_columns(read(frame[name]) for name, read in readers.items() if read)
-    return frame
+    return frame.with_columns(read(frame[name]) for name, read in readers.items() if read)
 
 
 @dataclass(frozen=True)

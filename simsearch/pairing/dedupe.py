@@ -15,27 +15,31 @@ from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
 from simsearch.jobs.sources import spill
-from simsearch.jobs.tables import FrameTable, Table, with_gaps
+from simsearch.jobs.tables import Columns, FrameTable, Table, column_list, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
 from simsearch.measures.plain import Cosine
-from simsearch.options import finite_number
 from simsearch.pairing.components import component_partners
 from simsearch.pairing.greedy import Partners, greedy_partners
 from simsearch.pairing.indexed import History, history_matches
+from simsearch.pairing.keys import require_plain
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
-from simsearch.pairing.sides import Columns, Side, column_list, ids_at, open_side, read_ids
+from simsearch.pairing.ranking import cosine_threshold
+from simsearch.pairing.sides import Side, ids_at, open_side, read_ids
 from simsearch.search.training import check_recall
 
 
 def _priority(table: Table, names: list[str], descending: bool | Sequence[bool]) -> Array:
     """Return the rows, those that should survive first. Nulls and NaN come last, and ties keep their order."""
     require_columns(names, table.schema)
-    if not isinstance(descending, bool) and len(descending) != len(names):
+    for name in names:
+        require_plain(name, table.schema[name])
+    if np.shape(descending) not in ((), (len(names),)):
         raise OptionError(f"descending should be one flag, or one for each column of order_by; found {descending!r}")
     keys = pl.DataFrame([as_sort_key(column).alias(str(place)) for place, column in enumerate(table.read(names))])
-    order = pl.arg_sort_by(keys.columns, descending=descending, nulls_last=True, maintain_order=True)
+    flags = np.full(len(names), descending, bool).tolist()
+    order = pl.arg_sort_by(keys.columns, descending=flags, nulls_last=True, maintain_order=True)
     return keys.fill_nan(None).select(order).to_series().to_numpy().astype(np.int64)
 
 
@@ -114,9 +118,9 @@ def dedupe(
     >>> ss.dedupe(docs, on="emb", threshold=0.95, id="doc").drop("emb").rows()
     [('x', None, None), ('y', None, None), ('z', 'x', 1.0)]
     """
-    threshold, recall, limit = finite_number("threshold", threshold), check_recall(recall), PairLimit(max_pairs)
-    if not -1 <= threshold <= 1:
-        raise OptionError(f"threshold is a cosine, so it must be between -1 and 1; found {threshold!r}")
+    threshold, recall, limit = cosine_threshold(threshold), check_recall(recall), PairLimit(max_pairs)
+    if order_by is None and np.any(descending):
+        raise OptionError("descending needs order_by")
     if not isinstance(measure, Cosine | Projection | None):
         raise OptionError(f"dedupe takes the cosine or a Projection; for {measure!r}, use pairs")
     if against is not None and components:

@@ -1,6 +1,7 @@
 """An `Index` as the right side of a join, or as the history of a dedupe. It is searched where it lives."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +11,19 @@ from simsearch.errors import LimitError, OptionError, SchemaError, require_colum
 from simsearch.index.index import Index
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
 from simsearch.jobs.job import Job
-from simsearch.jobs.tables import FrameTable, with_gaps
+from simsearch.jobs.tables import Columns, FrameTable, column_list, frame_of, with_gaps
 from simsearch.kernels.jit import Array
+from simsearch.measures.base import Measure
+from simsearch.measures.learned import Projection
+from simsearch.measures.plain import Cosine
+from simsearch.pairing.keys import common_type
 from simsearch.pairing.layout import ROW
 from simsearch.pairing.limit import PairLimit
-from simsearch.pairing.loaded import common_type
 from simsearch.pairing.matching import Wanted, matches
-from simsearch.pairing.sides import (
-    Columns,
-    Side,
-    VectorBlock,
-    check_comparable,
-    check_sides,
-    column_list,
-    open_side,
-    read_ids,
-)
+from simsearch.pairing.sides import Side, VectorBlock, check_keys, check_sides, open_side, read_ids
 from simsearch.search.hits import Hits
+
+_LENGTH_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
 
 
 def index_columns(snapshot: Snapshot) -> FrameTable:
@@ -35,6 +32,22 @@ def index_columns(snapshot: Snapshot) -> FrameTable:
     if ROW_NUMBER in table.columns:
         table = table.drop(ROW_NUMBER) if table.width > 1 else table.rename({ROW_NUMBER: ROW})
     return FrameTable(table)
+
+
+def require_lengths(index: Index, measure: Measure, side: Side) -> None:
+    """Refuse a measure that needs the lengths which a cosine index dropped, unless `side` shows them to be 1."""
+    is_linear = isinstance(measure, Projection) and (measure.bias is None or not measure.bias.any())
+    if index.metric != "cosine" or is_linear or isinstance(measure, Cosine):
+        return
+    as_given = replace(side.reading, metric="dot", projection=None)
+    for block in side.blocks:
+        matrix = block.block.apply(as_given.columns, as_given.load).rows.matrix
+        lengths = np.sqrt(np.einsum("rw,rw->r", matrix, matrix, dtype=np.float64))
+        if (abs(lengths[lengths > 0] - 1) > _LENGTH_TOLERANCE).any():
+            raise OptionError(
+                f"{type(measure).__name__} depends on the vectors' lengths, which a cosine index does not keep, and "
+                f"those of {side.name}column {side.on!r} are not 1; use a table, or an index built with metric='dot'"
+            )
 
 
 def index_frame(index: Index, where: pl.Expr | None) -> tuple[pl.DataFrame, str]:
@@ -51,8 +64,9 @@ def index_matches(
 ) -> Iterator[tuple[VectorBlock, Hits]]:
     """Like `matches`. The hits' rows are positions in the index."""
     require_columns(keys, [name for name in snapshot.schema if name != ROW_NUMBER])
-    for left_key, key in zip(left.reading.keys, keys, strict=True):
-        check_comparable(left_key, left.table.schema[left_key], key, snapshot.schema[key])
+    if len(set(keys)) < len(keys):
+        raise OptionError(f"by should name each column of the index once; found {keys}")
+    check_keys(left, "the index's ", keys, snapshot.schema)
     if left.width and snapshot.width and left.width != snapshot.width:
         raise SchemaError(f"{left.name}column {left.on!r} has width {left.width}, but the index {snapshot.width}")
 
@@ -60,7 +74,7 @@ def index_matches(
         for block in left.blocks:
             hits, queries = Hits.empty(), block.load()
             left.undefined[block.start] = queries.rows.undefined
-            named = None if queries.keys is None else pl.DataFrame(list(map(pl.Series.alias, queries.keys, keys)))
+            named = None if queries.keys is None else frame_of(map(pl.Series.alias, queries.keys, keys))
             options: dict[str, Any] = {"k": wanted.k, "threshold": wanted.threshold, "max_hits": limit.left}
             try:
                 if left.width:
@@ -95,7 +109,7 @@ def history_matches(
 
     snapshot, ids = index.snapshot, read_ids(side.table, id or index.id)
     assert ids is not None
-    check_comparable(ids.name, ids.dtype, f"the index's {index.id}", snapshot.ids.dtype)
+    dtype = common_type(f"column {ids.name!r}", ids.dtype, f"the index's column {index.id!r}", snapshot.ids.dtype)
     own = snapshot.positions_of(ids)
     allowed = np.ones(len(snapshot.ids), bool)
     allowed[own[own >= 0]] = False
@@ -104,6 +118,7 @@ def history_matches(
     if side.reading.projection is None:
         found = index_matches(job, side, snapshot, wanted, PairLimit(None), None if allowed.all() else allowed, keys)
     else:
+        require_lengths(index, side.reading.projection, side)
         frame, on = index_frame(Index(snapshot), None)
         frame = frame.filter(allowed[snapshot.live_positions])
         corpus = open_side(job, frame, on, measure=side.reading.projection, by=keys, name="index", whole=True)
@@ -113,5 +128,4 @@ def history_matches(
     rows, scores = np.full(len(ids), -1), np.full(len(ids), -np.inf, np.float32)
     for block, hits in found:
         rows[hits.query + block.start], scores[hits.query + block.start] = hits.row, hits.score
-    dtype = common_type(ids.dtype, old_ids.dtype)
     return ids.cast(dtype), History(old_ids.gather(with_gaps(rows, rows < 0)).cast(dtype), scores)

@@ -11,15 +11,15 @@ from simsearch.index.index import Index
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
-from simsearch.jobs.tables import Table
+from simsearch.jobs.tables import Columns, Table, column_list
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
-from simsearch.pairing.indexed import index_columns, index_frame, index_matches
+from simsearch.pairing.indexed import index_columns, index_frame, index_matches, require_lengths
 from simsearch.pairing.layout import How, Layout, Naming
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.matching import Wanted
 from simsearch.pairing.ranking import Ranking, ranked_matches
-from simsearch.pairing.sides import Columns, check_sides, column_list, open_side
+from simsearch.pairing.sides import check_sides, open_side
 
 DEFAULT_K = 5
 _WRITTEN_SHARE = 4  # of the memory budget: one frame of the result on its way to the output
@@ -70,7 +70,7 @@ def join(
     how: "left" also keeps rows without a match; "semi" and "anti" give just the left rows with one, or without.
     mutual: keep a pair only if each row is among the other's best `k`.
     measure: the cosine by default. `Dot()` and a `Projection` are searched directly; any other measure re-ranks each
-        row's best `candidates` by cosine.
+        row's nearest `candidates`.
     vectors: keep the vector columns.
     max_pairs: a larger result is refused, never cut short.
 
@@ -89,8 +89,6 @@ def join(
     if isinstance(right, Index):
         own_measure = Dot() if right.metric == "dot" else Cosine()
         measure, preferred = own_measure if measure is None else measure, right.on
-        if mutual or vectors or measure != own_measure:  # more than an index answers, so its rows serve as a table
-            right, right_on = index_frame(right, where)
     elif where is not None:
         raise OptionError("where applies to an Index on the right; filter a table before joining it")
 
@@ -105,6 +103,9 @@ def join(
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         reading: dict[str, Any] = {"measure": measure, "metric": ranking.metric, "hits_per_row": ranking.depth}
         sides = [queries := open_side(job, left, left_on, preferred=preferred, by=left_keys, name="left", **reading)]
+        if isinstance(right, Index) and measure is not None and (mutual or vectors or measure != own_measure):
+            require_lengths(right, measure, queries)
+            right, right_on = index_frame(right, where)  # more than an index answers, so its rows serve as a table
         table: Table
         if isinstance(right, Index):
             snapshot, wanted = right.snapshot, Wanted(ranking.k, ranking.threshold)
@@ -112,6 +113,8 @@ def join(
             found = index_matches(job, queries, snapshot, wanted, limit, snapshot.passing(where), right_keys)
         else:
             reading["hits_per_row"] = ranking.depth if mutual else None
+            if right is left and right_on == left_on:  # a stream can be read only once
+                right = queries.table
             corpus = open_side(job, right, right_on, by=right_keys, name="right", whole=recall < 1, **reading)
             sides.append(corpus)
             check_sides(queries, corpus)

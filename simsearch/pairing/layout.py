@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_unused
-from simsearch.jobs.tables import Table, with_gaps
+from simsearch.jobs.tables import Table, frame_of, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits
@@ -44,7 +44,7 @@ class Layout:
         self._right_columns = [
             name for name in right.schema if (naming.vectors or name != right_on) and name not in shared
         ]
-        self._right_row = set(right.schema) <= {right_on}
+        self._right_row = set(right.schema) <= {right_on, *shared}
         left_names, right_names = [ROW] * self._left_row + self._left, [ROW] * self._right_row + self._right_columns
         renamed = [name + naming.suffix if name in left_names else name for name in right_names]
         names = left_names + renamed
@@ -65,7 +65,7 @@ class Layout:
 
         unmatched = np.flatnonzero(np.bincount(hits.query, minlength=len(block)) == 0) if how != "inner" else None
         if how in ("semi", "anti"):
-            yield pl.DataFrame(left_part(unmatched if how == "anti" else np.unique(hits.query)))  # type: ignore[arg-type]
+            yield frame_of(left_part(unmatched if how == "anti" else np.unique(hits.query)))  # type: ignore[arg-type]
             return
 
         queries, places = hits.query, None  # for each row of the result: its left row, and its hit or -1
@@ -83,4 +83,4 @@ class Layout:
                 is_hit = places[start:stop] >= 0
                 spread = with_gaps(np.cumsum(is_hit) - 1, ~is_hit)
                 matched = [column.gather(spread) for column in matched]
-            yield pl.DataFrame(list(map(pl.Series.alias, left_part(queries[start:stop]) + matched, self._names)))
+            yield frame_of(map(pl.Series.alias, left_part(queries[start:stop]) + matched, self._names))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from simsearch.errors import LimitError, SchemaError
+from simsearch.errors import LimitError
 from simsearch.jobs.job import Job, Task
 from simsearch.jobs.parts import Part
 from simsearch.kernels.jit import Array
@@ -16,7 +16,6 @@ from simsearch.pairing.loaded import Loaded
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.pairing.symmetric import best_among_others
 from simsearch.search.hits import Hits, merge
-from simsearch.search.rows import Rows
 
 # Which corpus rows a query may match: any; or, where the two are one table, the other rows or the earlier ones.
 Scope = Literal["any", "others", "earlier"]
@@ -53,7 +52,7 @@ def _search(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | Non
         rules["before"] = np.arange(len(queries))
     elif corpus is queries and wanted.scope == "others":
         rules["skip"] = np.arange(len(queries))
-        is_plain = wanted.recall == 1 and queries.keys is None
+        is_plain = wanted.recall == 1 and queries.keys is None and not queries.by_distance
         if is_plain and wanted.k and (max_hits is None or wanted.k * len(queries) <= max_hits):
             hits = best_among_others(queries.rows, wanted.k, wanted.threshold)
             if hits is not None:
@@ -64,7 +63,7 @@ def _search(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | Non
 
 
 def search_blocks(
-    left: VectorBlock | Loaded,
+    left: VectorBlock,
     right: VectorBlock | None,
     wanted: Wanted,
     floors: Array | None = None,
@@ -166,28 +165,3 @@ def matches(
                     yield block, best.hits()
         except TooManyHits:
             raise limit.error() from None
-
-
-def best_matches(
-    job: Job,
-    queries: Rows,
-    corpus: Side,
-    *,
-    k: int | None = None,
-    threshold: float | None = None,
-    floors: Array | None = None,
-    recall: float = 1.0,
-) -> Hits:
-    """Search a whole table for rows that are in memory. `floors` holds an inclusive threshold for each query."""
-    if corpus.width is None:
-        return Hits.empty()
-    projection = corpus.reading.projection
-    if queries.matrix.shape[1] != (corpus.width if projection is None else projection.weight.shape[1]):
-        found = f"column {corpus.on!r} has {corpus.width}, and the queries {queries.matrix.shape[1]}"
-        raise SchemaError(f"both sides need vectors of one width; {found}")
-    best, loaded, wanted = Best(len(queries), k, floors), Loaded(queries), Wanted(k, threshold, recall)
-    tasks = ((b, Task(None, partial(search_blocks, loaded, b, wanted, best.cutoffs()))) for b in corpus.blocks)
-    for block, part in job.map(tasks):
-        corpus.undefined[block.start] = int(part["undefined"][1])
-        best.add(part, block.start)
-    return best.hits()

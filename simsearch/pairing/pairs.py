@@ -12,10 +12,11 @@ from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
+from simsearch.jobs.tables import Columns, column_list
 from simsearch.measures.base import Measure
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.ranking import Ranking, ranked_matches
-from simsearch.pairing.sides import Columns, VectorBlock, column_list, ids_at, open_side, read_ids
+from simsearch.pairing.sides import VectorBlock, ids_at, open_side, read_ids
 from simsearch.search.hits import Hits
 
 

@@ -13,7 +13,7 @@ from simsearch.jobs.job import Job
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
-from simsearch.measures.plain import Cosine, Dot
+from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
 from simsearch.options import finite_number, whole_number
 from simsearch.pairing.limit import PairLimit
 from simsearch.pairing.matching import Scope, Wanted, matches
@@ -24,6 +24,13 @@ from simsearch.vectors.arrow import ArrowVectors
 
 LEAST_CANDIDATES, CANDIDATES_PER_MATCH = 100, 10
 _RESCORED_BYTES = 1 << 20
+
+
+def cosine_threshold(threshold: float) -> float:
+    """Refuse a threshold such as 90, for 90%, which would quietly match nothing."""
+    if not -1 <= finite_number("threshold", threshold) <= 1:
+        raise OptionError(f"threshold is a cosine, so it must be between -1 and 1; found {threshold!r}")
+    return float(threshold)
 
 
 @dataclass(frozen=True)
@@ -60,15 +67,12 @@ class Ranking:
             if reranker is None:
                 raise OptionError("candidates applies only to a measure that re-ranks; this one is searched directly")
             candidates = whole_number("candidates", candidates, least=k or 1)
-        return cls(
-            k,
-            None if threshold is None else finite_number("threshold", threshold),
-            check_recall(recall),
-            bool(mutual),
-            "dot" if isinstance(measure, Dot) else "cosine",
-            reranker,
-            candidates,
-        )
+        if threshold is not None:
+            is_cosine = reranker is None and not is_dot
+            threshold = cosine_threshold(threshold) if is_cosine else finite_number("threshold", threshold)
+        is_distance = isinstance(measure, Euclidean | Manhattan)
+        metric = "distance" if is_distance else "dot" if isinstance(measure, Dot) else "cosine"
+        return cls(k, threshold, check_recall(recall), bool(mutual), metric, reranker, candidates)
 
     @property
     def depth(self) -> int | None:

@@ -6,35 +6,27 @@ from functools import cached_property
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
-from simsearch.errors import OptionError, SchemaError, require_columns
+from simsearch.errors import SchemaError, require_columns
 from simsearch.expr.plan import arrow_type
-from simsearch.index.table import check_ids, read_input, vector_column
+from simsearch.index.table import check_ids, vector_column
 from simsearch.jobs.job import Job
-from simsearch.jobs.sources import is_source, open_source
-from simsearch.jobs.tables import Block, FrameTable, Table
+from simsearch.jobs.sources import open_table
+from simsearch.jobs.tables import Block, Columns, Table, column_list
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure, evaluate
 from simsearch.measures.learned import Projection
+from simsearch.pairing import distance
+from simsearch.pairing.keys import common_type, require_plain
 from simsearch.pairing.loaded import Loaded
 from simsearch.search.rows import Rows, read_rows, report_undefined
 from simsearch.vectors.arrays import ArrayVectors
-from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow, vector_type
+from simsearch.vectors.arrow import ArrowVectors, vector_type
 from simsearch.vectors.base import Vectors
-
-Columns = str | Sequence[str] | None
 
 _PROBED_ROWS = 1024
 _HIT_BYTES = 96  # a hit, with the copies made while merging
 _MOST_RESERVED_HITS = 4096
-
-
-def column_list(option: str, names: Columns) -> list[str]:
-    listed = [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
-    if not all(isinstance(name, str) for name in listed):
-        raise OptionError(f"{option} should be a column name or a list of them; found {names!r}")
-    return [str(name) for name in listed]
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,7 @@ class Reading:
     on: str
     keys: tuple[str, ...]
     width: int
-    metric: str
+    metric: str  # "cosine", "dot" or "distance"
     projection: Projection | None
 
     @property
@@ -54,6 +46,8 @@ class Reading:
     def rows(self, column: pl.Series, first_row: int = 0) -> Rows:
         name = f"column {self.on!r}"
         vectors: Vectors = ArrowVectors(name, column)
+        if self.metric == "distance":
+            return distance.as_corpus(name, read_rows(vectors, metric="dot", width=self.width, first_row=first_row))
         if self.projection is None:
             return read_rows(vectors, metric=self.metric, width=self.width, first_row=first_row)
         mapping = self.projection.project
@@ -62,7 +56,7 @@ class Reading:
 
     def load(self, frame: pl.DataFrame, first_row: int) -> Loaded:
         keys = pl.DataFrame([frame[name].alias(str(place)) for place, name in enumerate(self.keys)])
-        return Loaded(self.rows(frame[self.on], first_row), keys if self.keys else None)
+        return Loaded(self.rows(frame[self.on], first_row), keys if self.keys else None, self.metric == "distance")
 
 
 class _Latest:
@@ -143,25 +137,6 @@ def _first_width(table: Table, on: str) -> int | None:
     return next(filter(None, widths), None)
 
 
-def _as_frame(data: Any, on: str | None, name: str) -> pl.DataFrame:
-    """Return a table that is in memory as a frame. Bare vectors become the column "vector"."""
-    if is_arrow(data) and not isinstance(data, pl.DataFrame) and pa.types.is_struct((data := as_chunked(data)).type):
-        data = pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
-    if isinstance(data, pl.DataFrame):
-        return data
-    vectors = read_input(data, None, name=f"the {name}").vectors
-    if isinstance(vectors, ArrowVectors):
-        column = pl.Series(on or "vector", vectors.column)
-        return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
-    return pl.Series(on or "vector", vectors.block_of_width(0, vectors.rows, vectors.type.width or 0).matrix).to_frame()
-
-
-def _open_table(job: Job, data: Any, on: str | None, name: str) -> Table:
-    if is_source(data):
-        return open_source(job, data, f"input-{job.input_count}", None if on is None else [on])
-    return data if isinstance(data, Table) else FrameTable(_as_frame(data, on, name))
-
-
 def open_side(
     job: Job,
     data: Any,
@@ -179,10 +154,12 @@ def open_side(
 
     Only a `Projection` changes how vectors are read. `whole` leaves a frame that is in memory as one block.
     """
-    table = _open_table(job, data, on, f"{name} vectors".lstrip())
+    table = open_table(job, data, None if on is None else [on])
     on = vector_column(table.schema, on, preferred)
     keys = column_list("by", by)
     require_columns(keys, table.schema)
+    for key in keys:
+        require_plain(key, table.schema[key])
     column_type = vector_type(f"column {on!r}", arrow_type(on, table.schema[on]))
     width = column_type.width or _first_width(table, on)
     projection = measure if isinstance(measure, Projection) else None
@@ -208,17 +185,13 @@ def check_sides(left: Side, right: Side) -> None:
             f"both sides need vectors of one width; {left.name}column {left.on!r} has {left.width} "
             f"and {right.name}column {right.on!r} has {right.width}"
         )
-    for left_key, right_key in zip(left.reading.keys, right.reading.keys, strict=True):
-        check_comparable(left_key, left.table.schema[left_key], right_key, right.table.schema[right_key])
+    check_keys(left, right.name, right.reading.keys, right.table.schema)
 
 
-def check_comparable(left_name: str, left: pl.DataType, right_name: str, right: pl.DataType) -> None:
-    def kind(dtype: pl.DataType) -> object:
-        is_text = isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
-        return "text" if is_text else "integer" if dtype.is_integer() else "float" if dtype.is_float() else dtype
-
-    if kind(left) != kind(right) and pl.Null not in (left, right):
-        raise SchemaError(f"column {left_name!r} is {left} but {right_name!r} is {right}; cast one of them")
+def check_keys(left: Side, right_name: str, right_keys: Sequence[str], right: pl.Schema) -> None:
+    for ours, theirs in zip(left.reading.keys, right_keys, strict=True):
+        our_name, their_name = f"{left.name}column {ours!r}", f"{right_name}column {theirs!r}"
+        common_type(our_name, left.table.schema[ours], their_name, right[theirs])
 
 
 def read_ids(table: Table, id: str | None) -> pl.Series | None:

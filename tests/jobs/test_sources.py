@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 import simsearch as ss
 from simsearch.jobs.job import Job
-from simsearch.jobs.sources import open_source
+from simsearch.jobs.sources import open_table
 from tests.pairing import brute
 
 FRAME = brute.table(1, 120)
@@ -26,7 +26,7 @@ def test_a_plain_scan_is_read_in_place_and_any_other_query_is_copied(path, tmp_p
     brute.given("folder", FRAME, tmp_path, "rows")
     for query, is_copied in ((pl.scan_parquet(path), False), (pl.scan_parquet(path, n_rows=40), True)):
         with Job("test", memory=2000, work_dir=f"work-{is_copied}") as job:
-            table = open_source(job, query, "input", None)
+            table = open_table(job, query, None)
             assert os.path.exists(f"work-{is_copied}") == is_copied
             assert_frame_equal(table.read(FRAME.columns), query.collect())
 

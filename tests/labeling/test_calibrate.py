@@ -145,7 +145,8 @@ def test_any_table_and_label_convention_give_one_result(caplog):
     ("frame", "options", "error", "message"),
     [
         (ranked([1, 0]), {"score": "cos"}, ss.SchemaError, "no column 'cos'.*'score'"),
-        (ranked([1, 0]).cast({"score": pl.String}), {}, ss.SchemaError, "should hold scores"),
+        (ranked([1, 0]).with_columns(score=True), {}, ss.SchemaError, "should hold scores"),
+        (ranked([1, 0]).with_columns(score=pl.lit("high")), {}, ss.DataError, "should hold plain numbers"),
         (ranked([1, 2]), {}, ss.DataError, "found 2 at row 1"),
         (ranked([1, 0, -1]), {}, ss.DataError, "both 0"),
         (ranked([1, 1]), {}, ss.DataError, "only matches"),

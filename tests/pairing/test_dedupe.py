@@ -21,7 +21,7 @@ def test_agrees_with_brute_force(way, components, seed, tmp_path):
     frame = brute.table(seed, 130, as_list=seed % 3 == 1)
     threshold, by = [0.9, 0.95, 1.0, 0.8][seed], "key" if seed % 2 else None
     order_by = "quality" if seed >= 2 else None
-    options = {"by": by, "order_by": order_by, "descending": True, "components": components}
+    options = {"by": by, "order_by": order_by, "descending": bool(order_by), "components": components}
     data = brute.given(way, frame, tmp_path, "rows")
     result = ss.dedupe(data, threshold=threshold, id="id", **options, **brute.memory_for(way))
 

@@ -158,8 +158,9 @@ def test_measures(way, measure, formula, mutual, tmp_path):
 
 def test_a_measure_reranks_only_the_candidates_and_says_when_they_run_out():
     left, right = np.array([[1.0, 0.0]]), np.array([[9.0, 0.0], [1.0, 0.1]])
-    assert ss.join(left, right, k=1, measure=ss.Euclidean())["row_right"].to_list() == [1]
-    assert ss.join(left, right, k=1, measure=ss.Euclidean(), candidates=1)["row_right"].to_list() == [0]
+    second_element = ss.Bilinear([[0.0, 1.0], [0.0, 0.0]])
+    assert ss.join(left, right, k=1, measure=second_element)["row_right"].to_list() == [1]
+    assert ss.join(left, right, k=1, measure=second_element, candidates=1)["row_right"].to_list() == [0]
     with pytest.raises(ss.LimitError, match="set candidates"):
         ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean())
     assert ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean(), candidates=150).height == 150

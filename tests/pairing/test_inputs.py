@@ -1,0 +1,57 @@
+"""Odd tables and mistaken options, across join, pairs and dedupe."""
+
+import polars as pl
+import pytest
+
+import simsearch as ss
+
+TABLE = pl.DataFrame({"id": [1, 2, 3], "emb": [[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]]})
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_column_without_a_name_keeps_it(as_file, tmp_path):
+    table = TABLE.rename({"id": ""})
+    table.write_parquet(tmp_path / "table.parquet")
+    given = tmp_path / "table.parquet" if as_file else table
+    assert ss.dedupe(given, threshold=0.9, id="").columns == ["", "emb", "duplicate_of", "score"]
+    assert ss.join(given, given, k=1).columns == ["", "_right", "score", "rank"]
+    assert ss.join(given, given, threshold=0.9, how="semi").to_dict(as_series=False) == {"": [1, 2, 3]}
+
+
+def test_a_stream_can_be_joined_with_itself():
+    stream = TABLE.to_arrow().to_reader()
+    assert ss.join(stream, stream, k=2).equals(ss.join(TABLE, TABLE.clone(), k=2))
+
+
+def test_a_right_side_of_only_keys_and_vectors_gives_its_row_number():
+    right = TABLE.select("emb", key=1)
+    assert ss.join(right.with_columns(id=7), right, k=1, by="key")["row"].to_list() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("call", [lambda table, **options: ss.join(table, table, **options), ss.pairs, ss.dedupe])
+def test_mistakes_are_named(call):
+    with pytest.raises(ss.OptionError, match="between -1 and 1"):
+        call(TABLE, threshold=90)
+    with pytest.raises(ss.SchemaError, match="Python objects"):
+        call(TABLE.with_columns(pl.Series("key", [object()] * 3)), threshold=0.9, by="key")
+    with pytest.raises(ss.SchemaError, match="found Index"):
+        call(ss.Index.build(TABLE), threshold=0.9)
+
+
+def test_an_index_key_is_named_once():
+    with pytest.raises(ss.OptionError, match="each column of the index once"):
+        ss.join(TABLE.with_columns(other=1), ss.Index.build(TABLE), left_by=["id", "other"], right_by=["id", "id"])
+
+
+def test_descending_needs_an_order():
+    with pytest.raises(ss.OptionError, match="needs order_by"):
+        ss.dedupe(TABLE, threshold=0.9, descending=True)
+
+
+def test_shards_of_integers_and_floats_are_joined_only_without_rounding(tmp_path):
+    TABLE.write_parquet(tmp_path / "a.parquet")
+    TABLE.with_columns(id=0.5).write_parquet(tmp_path / "b.parquet")
+    assert ss.dedupe(tmp_path, threshold=0.9)["id"].to_list() == [1, 2, 3, 0.5, 0.5, 0.5]
+    TABLE.with_columns(id=2**53 + 1).write_parquet(tmp_path / "a.parquet")
+    with pytest.raises(ss.SchemaError, match=r"a\.parquet has integers in column 'id'"):
+        ss.dedupe(tmp_path, threshold=0.9)

@@ -8,12 +8,12 @@ from .errors import StorageError as StorageError
 from .expr.namespace import sim as sim
 from .index.index import Index as Index
 from .io.read import scan as scan
+from .jobs.scoring import score as score
 from .labeling.calibration import calibrate as calibrate
 from .labeling.fitting import fit as fit
 from .labeling.labeler import Labeler as Labeler
 from .labeling.mining import mine_negatives as mine_negatives
 from .labeling.sampling import sample_pairs as sample_pairs
-from .jobs.scoring import score as score
 from .measures.base import Measure as Measure
 from .measures.learned import Bilinear as Bilinear
 from .measures.learned import MultiHead as MultiHead

@@ -27,14 +27,20 @@ class StorageError(SimsearchError):
     """A saved file is damaged, too new, or not what it should be."""
 
 
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise OptionError(f"expected a column's name; found {value!r}")
+    return value
+
+
 def require_columns(wanted: Iterable[str], present: Collection[str]) -> None:
-    for name in wanted:
+    for name in map(_name, wanted):
         if name not in present:
             raise SchemaError(f"there is no column {name!r}; the columns are {', '.join(map(repr, present))}")
 
 
 def require_unused(generated: Iterable[str], present: Collection[str], remedy: str = "rename it") -> None:
-    for name in generated:
+    for name in map(_name, generated):
         if name in present:
             raise SchemaError(f"the result needs the name {name!r}, but the input has such a column; {remedy}")
 

@@ -50,7 +50,7 @@ class _Nearest:
 def nearest(vectors: Any, index: Index, k: int | None, threshold: float | None, where: pl.Expr | None) -> pl.Expr:
     if not isinstance(index, Index):
         raise OptionError(f"expected a simsearch.Index; found {type(index).__name__}")
-    check_options(k, threshold)
+    check_options(k, threshold, index.metric)
     if isinstance(vectors, str):
         vectors = pl.col(vectors)
     elif isinstance(vectors, pl.Series) and not vectors.dtype.is_numeric():

@@ -12,7 +12,7 @@ from simsearch.index import exchange, files, flat, querying, updates
 from simsearch.index.contents import Contents, contents_of, snapshot_of
 from simsearch.index.querying import MAX_HITS, Columns, Keys
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
-from simsearch.index.table import UNNAMED, Input, check_ids, conform, read_input
+from simsearch.index.table import UNNAMED, Input, check_ids, conform, frame_of, read_input
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
 from simsearch.search.schedule import Engine
@@ -25,12 +25,14 @@ def _table_with_ids(given: Input, id: str | None, first_row_number: int) -> pl.D
         numbers = pl.Series(ROW_NUMBER, np.arange(first_row_number, first_row_number + given.vectors.rows))
         others = [] if given.others is None else given.others.get_columns()
         require_unused([ROW_NUMBER], [column.name for column in others])
-        return pl.DataFrame([numbers, *others])
+        return frame_of([numbers, *others])
     if given.others is None:
         raise OptionError(f"the ids are in column {id!r}, but the vectors came without a table")
+    if isinstance(id, str) and id == given.on:
+        raise OptionError(f"column {id!r} holds the vectors, so it cannot hold the ids too")
     require_columns([id], given.others.columns)
     check_ids(given.others[id])
-    return pl.DataFrame([given.others[id], *given.others.drop(id)])
+    return frame_of([given.others[id], *given.others])
 
 
 class Index:
@@ -177,7 +179,7 @@ class Index:
             if rows.undefined:
                 vectors = vectors.zip_with(pl.Series(rows.defined), vectors.clear(len(rows)))
             columns.append(vectors)
-        return pl.DataFrame(columns)
+        return frame_of(columns)
 
     def measure_recall(
         self,

@@ -60,7 +60,7 @@ def query_keys(snapshot: Snapshot, given: Input, by: Keys) -> pl.DataFrame:
     table = _table_of(given, "by")
     require_columns(names, table.columns)
     require_columns(names.values(), [name for name in snapshot.schema if name != ROW_NUMBER])
-    return pl.DataFrame([table[ours].alias(theirs) for ours, theirs in names.items()])
+    return pl.DataFrame({theirs: table[ours] for ours, theirs in names.items()})
 
 
 def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
@@ -76,7 +76,7 @@ def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
 
 def check_columns(snapshot: Snapshot, columns: Columns | None) -> None:
     if columns is not None:
-        names = snapshot.select(snapshot.segments[0].table.clear(), columns).columns
+        names = snapshot.select(snapshot.schema.to_frame(), columns).columns
         require_unused(_HITS.names, names, "ask for it as pl.col(name).alias(another_name)")
 
 

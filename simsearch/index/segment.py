@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from simsearch.index import flat
-from simsearch.index.table import as_stored
+from simsearch.index.keys import Groups
+from simsearch.index.table import frame_of
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
 from simsearch.search.rows import Rows
@@ -19,9 +20,10 @@ class Segment:
     def __init__(self, corpus: Corpus, table: pl.DataFrame) -> None:
         self.corpus = corpus
         self.table = table  # the ids, then the kept columns
+        self._ids = table.to_series().alias("id")
         # The version of the index that removed each row, or 0. Every snapshot can then share this one array.
         self.removed_in = np.zeros(len(table), np.int64)
-        self._grouping: tuple[tuple[str, ...], pl.DataFrame, Corpus] | None = None
+        self._grouping: tuple[list[str], Groups, Corpus] | None = None
 
     def __len__(self) -> int:
         return len(self.removed_in)
@@ -33,7 +35,7 @@ class Segment:
 
     @cached_property
     def _by_hash(self) -> tuple[Array, Array]:
-        hashes = self.table.to_series().hash().to_numpy()
+        hashes = self._ids.hash().to_numpy()
         order = np.argsort(hashes)
         return hashes[order], order
 
@@ -46,27 +48,17 @@ class Segment:
         if not len(places):
             return places, places
         rows = order[firsts[places] + np.arange(len(places)) - (np.cumsum(counts) - counts)[places]]
-        same = ids.gather(places).eq_missing(self.table.to_series().gather(rows)).to_numpy()
+        same = ids.gather(places).eq_missing(self._ids.gather(rows)).to_numpy()
         return places[same], rows[same]
 
     def grouped_like(self, keys: pl.DataFrame) -> tuple[Corpus, Array]:
         """Return the rows grouped by these columns, and the group of each row of `keys`. A null key has none."""
-        names, grouping = tuple(keys.columns), self._grouping
+        names, grouping = keys.columns, self._grouping
         if grouping is None or grouping[0] != names:
-            distinct = self.table.select(_key(names)).unique(maintain_order=True).with_row_index("group")
-            corpus = Corpus(self.corpus.rows, _group_numbers(self.table, names, distinct))
-            grouping = self._grouping = names, distinct, corpus
-        keys = pl.DataFrame([as_stored(column, self.table.schema[column.name]) for column in keys])
-        return grouping[2], _group_numbers(keys, names, grouping[1])
-
-
-def _key(names: Sequence[str]) -> list[pl.Expr]:
-    return [pl.col(name).alias(str(place)) for place, name in enumerate(names)]
-
-
-def _group_numbers(table: pl.DataFrame, names: Sequence[str], distinct: pl.DataFrame) -> Array:
-    joined = table.select(_key(names)).join(distinct, on=distinct.columns[1:], how="left", maintain_order="left")
-    return joined["group"].cast(pl.Int64).fill_null(-1).to_numpy()
+            stored = frame_of(map(self.table.get_column, names))
+            groups = Groups(stored)
+            grouping = self._grouping = names, groups, Corpus(self.corpus.rows, groups.of(stored))
+        return grouping[2], grouping[1].of(keys)
 
 
 def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:

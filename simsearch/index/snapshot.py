@@ -42,7 +42,7 @@ class Snapshot:
 
     @cached_property
     def schema(self) -> pl.Schema:
-        return self.segments[0].table.schema
+        return self.segments[-1].table.schema  # in older segments, a column may still be all nulls and untyped
 
     @cached_property
     def starts(self) -> Array:
@@ -61,7 +61,7 @@ class Snapshot:
     @cached_property
     def table(self) -> pl.DataFrame:
         """The id and columns at each position."""
-        return pl.concat([segment.table for segment in self.segments], rechunk=False)
+        return pl.concat([segment.table for segment in self.segments], how="vertical_relaxed", rechunk=False)
 
     @cached_property
     def ids(self) -> pl.Series:
@@ -88,7 +88,9 @@ class Snapshot:
     def positions_of(self, ids: pl.Series) -> Array:
         """Return the position of each id; -1 if it is not in the index."""
         name, dtype = next(iter(self.schema.items()))
-        ids = as_stored(ids.alias("id" if name == ROW_NUMBER else name), dtype)
+        if not len(self):
+            return np.full(len(ids), -1)
+        ids = as_stored(ids.alias("id" if name == ROW_NUMBER else name), dtype).alias("id")
         hashes, positions = ids.hash().to_numpy(), np.full(len(ids), -1)
         for segment, start in zip(self.segments, self.starts, strict=False):
             places, rows = segment.find(ids, hashes)
@@ -121,6 +123,10 @@ class Snapshot:
         except pl.exceptions.ColumnNotFoundError as error:
             kept = ", ".join(map(repr, visible.columns)) or "none"
             raise SchemaError(f"{str(error).split(';')[0]}; the index's columns are {kept}") from None
+        except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError, pl.exceptions.SchemaError) as error:
+            raise SchemaError(
+                f"the expression does not fit the index's columns: {str(error).splitlines()[0]}"
+            ) from None
 
     def search(
         self,

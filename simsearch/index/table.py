@@ -1,5 +1,7 @@
 """What users hand to an index, as a column of vectors and a frame of everything else."""
 
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -16,6 +18,11 @@ class Input(NamedTuple):
     vectors: ArrowVectors | ArrayVectors
     on: str | None  # None if there was no table, only vectors
     others: pl.DataFrame | None
+
+
+def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """Keep every name as it is. From a list, Polars would rename a blank one."""
+    return pl.DataFrame({column.name: column for column in columns})
 
 
 def _holds_vectors(dtype: pl.DataType) -> bool:
@@ -57,9 +64,15 @@ def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = 
         on = vector_column(data.schema, on, preferred)
         if data.schema[on] == pl.Object:
             raise no_vectors(f"column {on!r}", pl.Object)
-        return Input(ArrowVectors(f"column {on!r}", data[on]), on, data.drop(on))
+        return Input(
+            ArrowVectors(f"column {on!r}", data[on]), on, frame_of(column for column in data if column.name != on)
+        )
     if on is not None:
         raise OptionError(f"on={on!r} names a column, but {name} came without a table")
+    if isinstance(data, str | os.PathLike):
+        raise SchemaError(f"{name} should be a table or a matrix; found {data!r}. To read a file, use ss.scan(path)")
+    if isinstance(data, Mapping) or not (is_arrow(data) or hasattr(data, "__getitem__") or hasattr(data, "__array__")):
+        raise SchemaError(f"{name} should be a table or a matrix; found {type(data).__name__}")
     vectors = as_vectors(name, data)
     if isinstance(vectors, ArrayVectors) and len(vectors.shape) > 1:
         raise SchemaError(f"{name} should be a matrix or one vector; found {len(vectors.shape) + 1} dimensions")
@@ -80,15 +93,14 @@ def read_table(data: Any, on: str | None) -> tuple[pl.DataFrame, str]:
 
 def check_ids(ids: pl.Series) -> None:
     """Refuse a null or repeated id."""
+    name, ids = ids.name, ids.alias("id")  # Polars reads some names as patterns
     if ids.dtype == pl.Object:
-        raise SchemaError(f"column {ids.name!r} should hold ids; found Python objects")
+        raise SchemaError(f"column {name!r} should hold ids; found Python objects")
     if ids.has_nulls():
-        raise DataError(
-            f"column {ids.name!r} should hold an id in every row; found null at row {ids.is_null().arg_max()}"
-        )
+        raise DataError(f"column {name!r} should hold an id in every row; found null at row {ids.is_null().arg_max()}")
     if len(ids) > 1 and ids.n_unique() < len(ids):
         row = int((~ids.is_first_distinct()).arg_true()[0])
-        raise DataError(f"column {ids.name!r} should hold each id once; found {ids[row]!r} again at row {row}")
+        raise DataError(f"column {name!r} should hold each id once; found {ids[row]!r} again at row {row}")
 
 
 def _family(dtype: pl.DataType) -> object:
@@ -115,14 +127,14 @@ def as_stored(values: pl.Series, dtype: pl.DataType) -> pl.Series:
 
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Give new rows the index's columns, refusing whatever would lose data."""
+    """Give new rows the index's columns, refusing whatever would lose data. An all-null column has no type yet."""
     require_columns(schema, frame.columns)
     if extra := [name for name in frame.columns if name not in schema]:
         raise SchemaError(f"the index has no column {extra[0]!r}; drop it, or build a new index")
-    columns = [as_stored(frame[name], dtype) for name, dtype in schema.items()]
+    columns = [frame[name] if dtype == pl.Null else as_stored(frame[name], dtype) for name, dtype in schema.items()]
     for column in columns:
         if column.null_count() > frame[column.name].null_count():
             row = int((column.is_null() & frame[column.name].is_not_null()).arg_true()[0])
             found = f"{frame[column.name][row]!r} at row {row}"
             raise DataError(f"column {column.name!r} should fit {column.dtype}, as in the index; found {found}")
-    return pl.DataFrame(columns)
+    return frame_of(columns)

@@ -88,4 +88,4 @@ def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> t
         chosen = np.arange(len(rows)) if segment is None or whole else np.flatnonzero(segment.is_live(version))
         parts.append((rows, chosen))
         tables.append(table if whole else table[chosen])
-    return new_segment(settings, gather_rows(parts, width), pl.concat(tables)), 0
+    return new_segment(settings, gather_rows(parts, width), pl.concat(tables, how="vertical_relaxed")), 0

@@ -95,6 +95,5 @@ def defuse_formulas(table: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     columns = [
         (pl.Series(list(map(defused, cells)), dtype=pl.String) if cells.dtype in texts else cells) for cells in table
     ]
-    return pl.DataFrame(
-        [cells.alias(defused(name) or "") for name, cells in zip(table.columns, columns, strict=True)]
-    ), count
+    named = {defused(name) or "": cells for name, cells in zip(table.columns, columns, strict=True)}
+    return pl.DataFrame(named), count

@@ -57,9 +57,11 @@ def first_lanes(builder: Any, kept: Any, count: int) -> Any:
     return builder.icmp_signed("<", numbers, emit.splat(builder, builder.trunc(kept, emit.INT32), count))
 
 
-def prefetch(builder: Any, pointer: Any) -> None:
-    for_reading, into_every_cache, as_data = map(emit.INT32, (0, 3, 1))
-    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, for_reading, into_every_cache, as_data])
+def prefetch(builder: Any, pointer: Any, *, level: int = 1) -> None:
+    """Emit a request for a line of memory, into that level of the cache."""
+    for_reading, locality, as_data = map(emit.INT32, (0, 4 - level, 1))
+    operands = [builder.bitcast(pointer, emit.BYTE.as_pointer()), for_reading, locality, as_data]
+    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
 
 def _access(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from simsearch.kernels import cpu, emit
+from simsearch.kernels import cpu, emit, lanes
 from simsearch.kernels.emit import BYTE, INT32, INT64
 from simsearch.kernels.jit import instruction
 from simsearch.kernels.quantise import BIAS, CODE_SUM, ERROR, NORM, SCALE, TERMS
@@ -36,12 +36,6 @@ def _vpmaddubsw(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     operands = [_as_bytes(builder, unsigned), _as_bytes(builder, signed)]
     pairs = emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", pairs_type, operands)
     return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, [pairs, pairs_type([1] * 16)]))
-
-
-def _prefetch(builder: Any, pointer: Any) -> None:
-    read, keep_in_level_2, data = INT32(0), INT32(2), INT32(1)
-    operands = [builder.bitcast(pointer, BYTE.as_pointer()), read, keep_in_level_2, data]
-    emit.call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
 
 class InstructionSet(NamedTuple):
@@ -110,7 +104,7 @@ class _Tile:
         builder = self.builder
         start = builder.gep(self.ahead, [builder.mul(step, self.ahead_stride)])
         for line in range(2 if len(self.queries) == WIDE_QUERIES else 4):
-            _prefetch(builder, builder.gep(start, [INT64(line * PANEL_ROWS)]))
+            lanes.prefetch(builder, builder.gep(start, [INT64(line * PANEL_ROWS)]), level=2)
 
     def products(self, queries: range, vectors: range) -> dict[tuple[int, int], Any]:
         """Return the int32 products of these queries' codes with those of these vectors of rows."""
@@ -206,7 +200,11 @@ def prefetch(typing: Any, array: Any, element: Any) -> Any:
     """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _prefetch(builder, builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]]))
+        lanes.prefetch(
+            builder,
+            builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]]),
+            level=2,
+        )
 
     return types.void(array, types.int64), generate
 

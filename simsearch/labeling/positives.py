@@ -10,12 +10,12 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError, require_columns
+from simsearch.index.keys import Groups, common_type, require_plain
 from simsearch.io.cells import as_labels, as_type
 from simsearch.kernels.jit import Array
 from simsearch.labeling.band import exact_scores
 from simsearch.labeling.negatives import Anchors, Known, text_keys
 from simsearch.labeling.scored import as_lazy, collect_columns
-from simsearch.pairing.keys import Groups, common_type, require_plain
 from simsearch.pairing.matching import Best
 from simsearch.pairing.sides import Side, read_ids
 from simsearch.search.copies import first_copies

@@ -9,6 +9,7 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.index.index import Index
+from simsearch.index.keys import require_plain
 from simsearch.io.cells import as_sort_key
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
@@ -23,10 +24,9 @@ from simsearch.measures.plain import Cosine
 from simsearch.pairing.components import component_partners
 from simsearch.pairing.greedy import Partners, greedy_partners
 from simsearch.pairing.indexed import History, history_matches
-from simsearch.pairing.keys import require_plain
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
-from simsearch.pairing.ranking import cosine_threshold
 from simsearch.pairing.sides import Side, ids_at, open_side, read_ids
+from simsearch.search.run import cosine_threshold
 from simsearch.search.training import check_recall
 
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from simsearch.errors import LimitError, OptionError, SchemaError, require_columns
 from simsearch.index.index import Index
+from simsearch.index.keys import common_type
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
 from simsearch.jobs.job import Job
 from simsearch.jobs.tables import Columns, FrameTable, column_list, frame_of, with_gaps
@@ -16,7 +17,6 @@ from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
 from simsearch.measures.plain import Cosine
-from simsearch.pairing.keys import common_type
 from simsearch.pairing.layout import ROW
 from simsearch.pairing.limit import PairLimit
 from simsearch.pairing.matching import Wanted, matches

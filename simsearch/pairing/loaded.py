@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from simsearch.index.keys import Groups
 from simsearch.kernels.jit import Array
 from simsearch.pairing import distance
-from simsearch.pairing.keys import Groups
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits

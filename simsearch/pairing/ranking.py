@@ -19,18 +19,12 @@ from simsearch.pairing.limit import PairLimit
 from simsearch.pairing.matching import Scope, Wanted, matches
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits, best
+from simsearch.search.run import cosine_threshold
 from simsearch.search.training import check_recall
 from simsearch.vectors.arrow import ArrowVectors
 
 LEAST_CANDIDATES, CANDIDATES_PER_MATCH = 100, 10
 _RESCORED_BYTES = 1 << 20
-
-
-def cosine_threshold(threshold: float) -> float:
-    """Refuse a threshold such as 90, for 90%, which would quietly match nothing."""
-    if not -1 <= finite_number("threshold", threshold) <= 1:
-        raise OptionError(f"threshold is a cosine, so it must be between -1 and 1; found {threshold!r}")
-    return float(threshold)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
 from simsearch.expr.plan import arrow_type
+from simsearch.index.keys import common_type, require_plain
 from simsearch.index.table import check_ids, vector_column
 from simsearch.jobs.job import Job
 from simsearch.jobs.sources import open_table
@@ -17,7 +18,6 @@ from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure, evaluate
 from simsearch.measures.learned import Projection
 from simsearch.pairing import distance
-from simsearch.pairing.keys import common_type, require_plain
 from simsearch.pairing.loaded import Loaded
 from simsearch.search.rows import Rows, read_rows, report_undefined
 from simsearch.vectors.arrays import ArrayVectors

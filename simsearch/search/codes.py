@@ -4,12 +4,12 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.product import aligned
 from simsearch.kernels.quantise import HUGE, SLACK, TERMS, quantise
 from simsearch.kernels.tile import PANEL_ROWS, TILE_ROWS, instruction_set
 
 ROW_LEVELS = 127
 _CENTRE_SAMPLE = 255
-_CACHE_LINE = 64
 
 
 def _centre(matrix: Array, order: Array) -> Array:
@@ -17,13 +17,6 @@ def _centre(matrix: Array, order: Array) -> Array:
     sample = matrix[order[np.linspace(0, len(order) - 1, min(len(order), _CENTRE_SAMPLE)).astype(np.int64)]]
     centre: Array = np.sort(sample.T, axis=1)[None, :, len(sample) // 2].astype(np.float64)
     return centre if np.square(centre).sum() < HUGE**2 else np.zeros_like(centre)
-
-
-def _aligned(*shape: int) -> Array:
-    size = int(np.prod(shape))
-    spare = np.empty(size + _CACHE_LINE // 4, np.float32)
-    start = -spare.ctypes.data % _CACHE_LINE // 4
-    return spare[start : start + size].reshape(shape)
 
 
 class Codes:
@@ -40,7 +33,7 @@ class Codes:
 
         panels = -(-len(order) // PANEL_ROWS)
         # A tile may start at any panel, so the last is followed by enough empty ones.
-        self.packed = _aligned(panels + TILE_ROWS // PANEL_ROWS - 1, self.words, PANEL_ROWS)
+        self.packed = aligned((panels + TILE_ROWS // PANEL_ROWS - 1, self.words, PANEL_ROWS), np.dtype(np.float32))
         self.packed[panels:] = 0
 
         def pack(span: tuple[int, int]) -> None:

@@ -25,10 +25,12 @@ def int8_screen(task: Task) -> Iterator[Hits]:
     capacity = one_more_tile + min(2048 + query_count * (256 + 12 * k), 1 << 20)
 
     walk = (task.visits, task.members, task.corpus.order, task.rules)
-    bounds = (codes.packed, queries, task.cutoffs, lowers, codes.centre_slack)
+    budget = _BUDGET_WORDS // codes.words
     found, state = Hits.empty(capacity), np.zeros(3, np.int64)
     while True:
-        screen(found, state, *walk, *bounds, _BUDGET_WORDS // codes.words, uppers, masks)
+        screen(
+            found, state, *walk, codes.packed, queries, task.cutoffs, lowers, codes.centre_slack, budget, uppers, masks
+        )
         if state[VISIT] == len(task.visits):
             break
         parallel.checkpoint()

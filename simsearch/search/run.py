@@ -20,11 +20,18 @@ from simsearch.search.schedule import Engine, Request, run
 _GUESS_STRIDE, _GUESS_FROM = 16, 64
 
 
-def check_options(k: int | None, threshold: float | None, engine: Any = "auto") -> None:
+def cosine_threshold(threshold: float) -> float:
+    """Refuse a percentage, which would quietly match nothing. One just past 1 is meant to."""
+    if finite_number("threshold", threshold) > 2:
+        raise OptionError(f"threshold is a cosine, which lies between -1 and 1; found {threshold!r}")
+    return float(threshold)
+
+
+def check_options(k: int | None, threshold: float | None, metric: str, engine: Any = "auto") -> None:
     if k is not None:
         whole_number("k", k)
     if threshold is not None:
-        finite_number("threshold", threshold)
+        cosine_threshold(threshold) if metric == "cosine" else finite_number("threshold", threshold)
     require_choice("engine", engine, ("auto", "int8", "faiss"))
     if engine == "int8" and instruction_set() is None:
         raise OptionError("engine='int8' needs an x86 CPU with AVX2; use 'auto'")
@@ -52,7 +59,7 @@ def search(
     leave out (-1 for none), and `before` the first row that is too late. Per row, `allowed` is a filter and `live` is
     false once the row is removed. A corpus with inverted lists is searched through them unless `exact`.
     """
-    check_options(k, threshold, engine)
+    check_options(k, threshold, queries.metric, engine)
     if not (len(queries) and queries.width and len(corpus.order)):
         return Hits.empty()
     if queries.width != corpus.rows.width:

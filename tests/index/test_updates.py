@@ -160,3 +160,24 @@ def test_other_threads_see_whole_updates():
             if all(writer.done() for writer in writers):
                 break
     assert [writer.result() for writer in writers] == [None, None]
+
+
+@pytest.mark.parametrize("name", ["", "^a$", "*"])
+@pytest.mark.parametrize("is_id", [False, True])
+def test_odd_column_names_are_kept(name, is_id, tmp_path):
+    frame = pl.DataFrame({"n": [1, 2], name: ["x", "y"], "emb": [[1, 0], [0, 1]]})
+    index = ss.Index.build(frame[:1], id=name if is_id else "n")
+    index.upsert(frame)
+    index.save(tmp_path)
+    index = ss.Index.load(tmp_path)
+    assert index.to_frame().to_dict(as_series=False) == frame.to_dict(as_series=False)
+    assert index.search([0, 1], k=1)["id"].item() == ("y" if is_id else 2)
+
+
+def test_a_column_of_nulls_takes_the_first_type_it_is_given():
+    frame = pl.DataFrame({"sku": range(10), "emb": clustered(10), "note": None})
+    index = ss.Index.build(frame, id="sku")
+    index.upsert(frame[:1].with_columns(note=pl.lit("new")))
+    assert index.search(frame[5], where=pl.col("note") == "new", columns="note")["id", "note"].rows() == [(0, "new")]
+    index.upsert(frame[1:5])
+    assert index.to_frame()["note"].to_list() == [None] * 5 + ["new"] + [None] * 4

@@ -6,6 +6,8 @@ python -m benchmarks.charts headline FILE     reads the output of `python -m ben
 
 import multiprocessing
 import os
+import re
+import sys
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path

@@ -19,7 +19,7 @@ from simsearch.search.rows import Rows
 from simsearch.search.run import search
 
 FEWEST_ROWS = 20_000  # fewer distinct rows are searched exactly
-_ROUNDS, _TRAINING_ROWS_PER_LIST = 10, 64
+_ROWS_PER_LIST = (16, 16, 24, 32, 48, 64)  # in each round of k-means but the last, which takes all rows
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
 
@@ -44,14 +44,13 @@ def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
     if len(distinct) < FEWEST_ROWS:
         return Corpus(rows)
 
-    random = np.random.default_rng(0)
-    count, shuffled = list_count(len(distinct)), random.permutation(distinct)
-    held_out = shuffled[:SAMPLE_QUERIES]
-    training = np.sort(shuffled[SAMPLE_QUERIES:][: count * _TRAINING_ROWS_PER_LIST])
-    with progress("Building inverted lists", (_ROUNDS * len(training) + len(distinct)) * 1.2) as advance:
-        router = _cluster(rows.matrix, training, count, random, advance)
+    count, shuffled = list_count(len(distinct)), np.random.default_rng(0).permutation(distinct)
+    held_out, others = shuffled[:SAMPLE_QUERIES], shuffled[SAMPLE_QUERIES:]
+    rounds = [*(np.sort(others[: count * size]) for size in _ROWS_PER_LIST), np.sort(others)]
+    with progress("Building inverted lists", sum(map(len, rounds)) * 1.3) as advance:
         groups = np.full(len(rows), -1, np.int32)
-        groups[distinct] = _assign(router, rows.matrix, distinct, advance)
+        router, groups[rounds[-1]] = _cluster(rows.matrix, rounds, count, advance)
+        groups[held_out] = _assign(router, rows.matrix, held_out, advance)
         corpus = Corpus(rows, groups[firsts], group_count=count)
         if sample is None:
             evidence = _measure(corpus, router, rows.take(held_out), is_distinct, held_out)
@@ -70,26 +69,38 @@ def _assign(router: Router, matrix: Array, rows: Array, advance: Callable[[float
     return np.concatenate(parallel.run(assign, parallel.spans(len(rows), 8192)))
 
 
-def _cluster(
-    matrix: Array, rows: Array, count: int, random: np.random.Generator, advance: Callable[[float], None]
-) -> Router:
-    """Spherical k-means. A list that ends up empty starts again from a random row."""
-    sums = np.zeros((count, matrix.shape[1]))
-    for remaining in range(_ROUNDS, -1, -1):
-        empty = ~sums.any(axis=1)
-        sums[empty] = matrix[random.choice(rows, np.count_nonzero(empty), replace=False)]
-        lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-        router = Router(np.divide(sums, lengths, out=np.zeros_like(sums), where=lengths > 0).astype(np.float32))
-        if remaining:
-            sums[:] = 0
-            add_rows(sums, frozen(matrix), rows, _assign(router, matrix, rows, advance))
-    return router
+def _router(matrix: Array, rows: Array, labels: Array, count: int, random: np.random.Generator) -> Router:
+    """Return the direction of each list's mean. An empty list starts again from a random row."""
+
+    def add(span: tuple[int, int]) -> Array:
+        sums = np.zeros((count, matrix.shape[1]))
+        add_rows(sums, frozen(matrix), rows[slice(*span)], labels[slice(*span)])
+        return sums
+
+    half = len(rows) // 2  # fixed, so that the sums do not depend on the threads
+    sums = np.add(*parallel.run(add, [(0, half), (half, len(rows))]))
+    empty = np.bincount(labels, minlength=count) == 0
+    sums[empty] = matrix[random.choice(rows, np.count_nonzero(empty))]
+    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
+    return Router(np.divide(sums, lengths, out=sums, where=lengths > 0).astype(np.float32))
+
+
+def _cluster(matrix: Array, rounds: list[Array], count: int, advance: Callable[[float], None]) -> tuple[Router, Array]:
+    """Spherical k-means, with a round for each set of rows. Return the last round's lists too."""
+    random = np.random.default_rng(0)
+    labels = np.arange(count)
+    router = _router(matrix, random.choice(rounds[0], count, replace=False), labels, count, random)
+    for rows in rounds:
+        labels = _assign(router, matrix, rows, advance)
+        router = _router(matrix, rows, labels, count, random)
+    return router, labels
 
 
 def _measure(corpus: Corpus, router: Router, queries: Rows, is_distinct: Array, own_rows: Array | None) -> Evidence:
     """Search exactly, and note how many probes each true neighbour needs."""
     depth = DEPTH if own_rows is None else DEPTH + 32
-    hits = search(corpus, queries, k=depth, allowed=is_distinct, skip=own_rows, exact=True)
+    allowed = None if is_distinct.all() else is_distinct
+    hits = search(corpus, queries, k=depth, allowed=allowed, skip=own_rows, exact=True)
     if own_rows is not None and queries.metric == "cosine":
         spread = 1 - float(np.square(queries.matrix.mean(axis=0, dtype=np.float64)).sum())
         hits = hits.take(1 - hits.score > _NEAR_COPY * spread)

@@ -2,9 +2,9 @@
 
 import ast
 import json
-import os
 import subprocess
 import sys
+import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -56,7 +56,8 @@ def _score_case(rows: int) -> Case:
     def inspect(peak: int) -> tuple[int, pl.DataFrame, int]:
         scan = pl.scan_parquet(out)
         found = peak, scan.tail(1000).collect(), scan.select(pl.len()).collect().item()
-        os.remove(out)
+        for path in FOLDER.glob("out*.parquet"):
+            path.unlink()
         return found
 
     def compare(ours: tuple, other: tuple) -> str:
@@ -68,14 +69,25 @@ def _score_case(rows: int) -> Case:
         assert np.abs(scored["score"].to_numpy() - cosines).max() < 1e-6
         return f"agrees; the process peaks at {peak / 1024:,.0f} MB"
 
+    def to_a_new_file(*arguments: object) -> Callable[[], int]:
+        """Freeing the last run's gigabyte of disk is no part of either contender's work."""
+        run = _process(*arguments, out)
+
+        def call() -> int:
+            if out.exists():
+                out.rename(FOLDER / f"out-{uuid.uuid4()}.parquet")
+            return run()
+
+        return call
+
     def score() -> Callable[[], int]:
-        return _process("-m", "simsearch", "score", _pairs(rows), "--quiet", "-o", out)
+        return to_a_new_file("-m", "simsearch", "score", _pairs(rows), "--quiet", "-o")
 
     return Case(
         f"score {rows:,} x 384, Parquet to Parquet, whole process",
         [
             Contender("simsearch score", score, inspect, ours=True),
-            Contender("Polars, only reading and writing", lambda: _process("-c", COPY, _pairs(rows), out), inspect),
+            Contender("Polars, only reading and writing", lambda: to_a_new_file("-c", COPY, _pairs(rows)), inspect),
         ],
         compare,
     )

@@ -158,7 +158,7 @@ class SimNamespace:
         """
         from simsearch.expr.nearest import nearest  # loads FAISS, which scoring does without
 
-        return nearest(self._vectors, index, k, threshold, where)
+        return nearest(as_column(self._vectors), index, k, threshold, where)
 
     def parse(self, *, dtype: type[pl.Float32 | pl.Float64] | None = None, width: int | None = None) -> pl.Expr:
         """Read vectors exported as text (JSON, Python, NumPy, pgvector, Postgres) or as Spark ML's struct.

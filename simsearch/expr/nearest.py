@@ -1,7 +1,6 @@
 """An index search as an expression."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,7 +12,6 @@ from simsearch.index.index import Index
 from simsearch.index.querying import default_k
 from simsearch.search.rows import read_rows, require_width
 from simsearch.search.run import check_options
-from simsearch.vectors.arrays import constant_vector
 from simsearch.vectors.arrow import ArrowVectors, vector_type
 
 
@@ -47,14 +45,8 @@ class _Nearest:
         return lists.list.eval(pl.element().struct.with_fields(id=pl.lit(snapshot.ids).gather(pl.field("id"))))
 
 
-def nearest(vectors: Any, index: Index, k: int | None, threshold: float | None, where: pl.Expr | None) -> pl.Expr:
+def nearest(vectors: pl.Expr, index: Index, k: int | None, threshold: float | None, where: pl.Expr | None) -> pl.Expr:
     if not isinstance(index, Index):
         raise OptionError(f"expected a simsearch.Index; found {type(index).__name__}")
     check_options(k, threshold, index.metric)
-    if isinstance(vectors, str):
-        vectors = pl.col(vectors)
-    elif isinstance(vectors, pl.Series) and not vectors.dtype.is_numeric():
-        vectors = pl.lit(vectors)
-    elif not isinstance(vectors, pl.Expr):
-        vectors = pl.lit(pl.Series("literal", constant_vector(vectors).array)).first()
     return elementwise([vectors], _Nearest(index, default_k(k, threshold), threshold, where).plan)

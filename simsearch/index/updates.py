@@ -9,8 +9,8 @@ import polars as pl
 from simsearch.index.segment import Segment, gather_rows
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import Array
-from simsearch.search.corpus import Corpus
 from simsearch.search.rows import Rows
+from simsearch.search.training import train
 
 # A segment is rewritten once it is down to this share of the rows it was built with.
 LEAST_LIVE_SHARE = 0.8
@@ -26,8 +26,7 @@ class _Part(NamedTuple):
 
 
 def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
-    corpus = Corpus(rows) if settings.recall == 1 else Corpus.for_recall(rows, settings.recall, settings.sample)
-    return Segment(corpus, table.rechunk())
+    return Segment(train(rows, settings.recall, settings.sample), table.rechunk())
 
 
 def apply(

@@ -16,6 +16,7 @@ from simsearch.search.hits import Hits
 from simsearch.search.lists import SAMPLE_QUERIES
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
+from simsearch.search.training import train
 
 # Fewer queries than this are scanned exactly in less time than inverted lists take to build.
 LEAST_QUERIES_FOR_LISTS = 20_000
@@ -66,6 +67,6 @@ class Loaded:
         elif recall not in self._corpora:
             drawn = np.random.default_rng(0).permutation(np.flatnonzero(rows.defined))[:SAMPLE_QUERIES]
             sample = None if rows is self.rows else rows.take(drawn)
-            self._corpora[recall] = Corpus.for_recall(self.rows, recall, sample)
+            self._corpora[recall] = train(self.rows, recall, sample)
         groups = self.groups if queries is self else self._groups_of(queries.keys)
         return search(self._corpora[recall], rows, groups=groups, **options)

@@ -7,6 +7,7 @@ from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, merge
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
+from simsearch.search.training import train
 
 LEAST_ROWS = 40_000  # with fewer, finding the floors costs more than it saves
 _FLOOR_RECALL = 0.5
@@ -21,7 +22,7 @@ def best_among_others(rows: Rows, k: int, threshold: float | None) -> Hits | Non
     look only at those before it.
     """
     count, everyone = len(rows), np.arange(len(rows))
-    rough = Corpus.for_recall(rows, _FLOOR_RECALL) if count >= LEAST_ROWS else None
+    rough = train(rows, _FLOOR_RECALL, None) if count >= LEAST_ROWS else None
     if rough is None or rough.lists is None or not rough.lists.probes(k, threshold):
         return None
     floors = search(rough, rows, k=k, threshold=threshold, skip=everyone).kth_scores(count, k)

@@ -43,13 +43,6 @@ class Corpus:
         self._codes: Codes | None = None
         self._lock = threading.Lock()
 
-    @classmethod
-    def for_recall(cls, rows: Rows, recall: float, sample: Rows | None = None) -> "Corpus":
-        """Return a corpus with inverted lists that reach `recall`, or an exact one where lists would not help."""
-        from simsearch.search.training import train
-
-        return train(rows, recall, sample)
-
     def __reduce__(self) -> tuple[object, ...]:
         return Corpus, (self.rows, self.groups(), self.lists)
 

@@ -35,6 +35,7 @@ def list_count(rows: int) -> int:
 
 
 def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
+    """Return a corpus with inverted lists that reach `recall`, or an exact one where lists would not help."""
     if check_recall(recall) == 1 or len(rows) < FEWEST_ROWS:
         return Corpus(rows)
     # Copies would crowd both the clustering and the measured neighbours, and are found together anyway.

@@ -25,8 +25,8 @@ def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
     return pl.DataFrame({column.name: column for column in columns})
 
 
-def _holds_vectors(dtype: pl.DataType) -> bool:
-    if isinstance(dtype, pl.Extension):
+def holds_vectors(dtype: pl.DataType) -> bool:
+    if isinstance(dtype, pl.BaseExtension):
         dtype = dtype.ext_storage()  # type: ignore[assignment]
     return isinstance(dtype, pl.Array | pl.List) and (dtype.inner.is_float() or dtype.inner.is_integer())
 
@@ -38,7 +38,7 @@ def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = Non
         return on
     if preferred is not None and preferred in schema:
         return preferred
-    candidates = [name for name, dtype in schema.items() if _holds_vectors(dtype)]
+    candidates = [name for name, dtype in schema.items() if holds_vectors(dtype)]
     if not candidates:
         raise SchemaError(f"no column holds vectors; the columns are {', '.join(map(repr, schema))}")
     if len(candidates) > 1:

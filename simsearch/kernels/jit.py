@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
@@ -42,14 +43,33 @@ class _FilePerSignature(IndexDataCacheFile):  # type: ignore[misc]
         return None
 
 
-def kernel(function: Function) -> Function:
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any], allocates: bool) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _FilePerSignature
+        self._allocates = allocates
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Load without first importing the whole compiler, which takes longer than all the kernels do."""
+        if self._allocates:
+            rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
+def kernel(function: Function, *, allocates: bool = False) -> Function:
     """Compile on first use, for calls from Python. The code is cached on disk if any cache folder is writable."""
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS | {"_nrt": allocates})(function)
     with suppress(RuntimeError):
-        cache = FunctionCache(function)
-        cache._cache_file.__class__ = _FilePerSignature
-        dispatcher._cache = cache
+        dispatcher._cache = _Cache(function, allocates)
     return cast(Function, dispatcher)
+
+
+def allocating_kernel(function: Function) -> Function:
+    """A kernel that makes its own scratch arrays, which saves a small call much Python. Keep its hot loops in helpers.
+
+    It must not return one: that runs Python code, in which a Ctrl-C would turn into a SystemError.
+    """
+    return kernel(function, allocates=True)
 
 
 def helper(function: Function) -> Function:

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from simsearch.kernels.jit import Array, kernel
+from simsearch.kernels.jit import Array, helper, kernel
 from simsearch.kernels.lanes import (
     LANES,
     add_product,
@@ -25,9 +25,11 @@ from simsearch.kernels.lanes import (
     store,
     total,
 )
+from simsearch.kernels.rowwise import products
 
 SCALE, BIAS, ERROR, NORM, CODE_SUM = range(5)
 TERMS = 5
+ROW_LEVELS = 127.0
 
 # Each error is widened by this share of the vectors' lengths. It covers the float32 arithmetic of the bound itself,
 # stored norms that are not exactly 1, and the rounding of the reported score: about 7e-7 together.
@@ -36,38 +38,48 @@ TINY = 1e-18  # added to errors and norms, so that their product covers underflo
 HUGE = 1e15  # a longer row could overflow float32, so its error is infinite and it passes every screen
 
 
-@kernel
-def quantise(
-    codes: Array, terms: Array, matrix: Array, rows: Array, centre: Array, levels: float, offset: float, shift: float
+@helper
+def _code_row(
+    terms: Array, place: int, matrix: Array, row: int, centre: Array, levels: float, offset: float, shift: float
 ) -> None:
-    """Code `matrix[rows]` in -levels..levels, plus `offset`. `codes` and `terms` are two views of the same words.
+    """Code `matrix[row]` into `terms[place]`, in -levels..levels plus `offset`. Its BIAS is μ·v + `shift`."""
+    codes, width = terms.view(np.uint8), matrix.shape[1]
+    top = squares = along_centre = centre_squares = full(0.0)
+    for start in range(0, width, LANES):
+        mu = load(centre, 0, start)
+        v = load(matrix, row, start) - mu
+        top, squares = larger(magnitude(v), top), add_product(v, v, squares)
+        along_centre, centre_squares = add_product(v, mu, along_centre), add_product(mu, mu, centre_squares)
+    scale = np.float64(np.float32(max(largest(top) / levels, 1e-30)))
 
-    A row's BIAS is μ·v + `shift`.
-    """
-    width = matrix.shape[1]
+    lost = code_sum = full(0.0)
+    for start in range(0, width, LANES):
+        v = load(matrix, row, start) - load(centre, 0, start)
+        rounded = nearest_whole(v * full(1.0 / scale))
+        store(codes, place, 4 * TERMS + start, rounded + full(offset))
+        residue = v - rounded * full(scale)
+        lost, code_sum = add_product(residue, residue, lost), code_sum + rounded
+
+    norm = math.sqrt(total(squares))
+    error = math.sqrt(total(lost)) + SLACK * (norm + math.sqrt(total(centre_squares))) + TINY
+    bounded = norm < HUGE
+    terms[place, SCALE] = scale if bounded else 0.0
+    terms[place, BIAS] = total(along_centre) + shift if bounded else 0.0
+    terms[place, ERROR] = error if bounded else math.inf
+    terms[place, NORM] = norm + TINY if bounded else 1.0
+    terms[place, CODE_SUM] = total(code_sum)
+
+
+@kernel
+def code_rows(coded: Array, matrix: Array, rows: Array, centre: Array) -> None:
     for place in range(len(rows)):
-        row = rows[place]
-        top = squares = along_centre = centre_squares = full(0.0)
-        for start in range(0, width, LANES):
-            mu = load(centre, 0, start)
-            v = load(matrix, row, start) - mu
-            top, squares = larger(magnitude(v), top), add_product(v, v, squares)
-            along_centre, centre_squares = add_product(v, mu, along_centre), add_product(mu, mu, centre_squares)
-        scale = np.float64(np.float32(max(largest(top) / levels, 1e-30)))
+        _code_row(coded, place, matrix, rows[place], centre, ROW_LEVELS, 0.0, 0.0)
 
-        lost = code_sum = full(0.0)
-        for start in range(0, width, LANES):
-            v = load(matrix, row, start) - load(centre, 0, start)
-            rounded = nearest_whole(v * full(1.0 / scale))
-            store(codes, place, 4 * TERMS + start, rounded + full(offset))
-            residue = v - rounded * full(scale)
-            lost, code_sum = add_product(residue, residue, lost), code_sum + rounded
 
-        norm = math.sqrt(total(squares))
-        error = math.sqrt(total(lost)) + SLACK * (norm + math.sqrt(total(centre_squares))) + TINY
-        bounded = norm < HUGE
-        terms[place, SCALE] = scale if bounded else 0.0
-        terms[place, BIAS] = total(along_centre) + shift if bounded else 0.0
-        terms[place, ERROR] = error if bounded else math.inf
-        terms[place, NORM] = norm + TINY if bounded else 1.0
-        terms[place, CODE_SUM] = total(code_sum)
+@kernel
+def code_queries(coded: Array, matrix: Array, centre: Array, levels: float) -> float:
+    """Code queries as unsigned bytes, with an upper bound on q·μ as their BIAS. Return that bound's slack."""
+    centre_squares = products(centre, 0, centre, 0, 1.0, 1.0)[0]
+    for row in range(len(coded)):
+        _code_row(coded, row, matrix, row, centre, levels, levels + 1, centre_squares + SLACK * centre_squares)
+    return SLACK * centre_squares

@@ -5,6 +5,7 @@ import numpy as np
 from simsearch.kernels.jit import Array, helper, kernel
 from simsearch.kernels.rowwise import cosine_of, dot_of
 from simsearch.kernels.tile import prefetch
+from simsearch.kernels.visits import Rules, ceiling_of
 
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
 SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
@@ -29,23 +30,27 @@ def _score_in(key: int) -> float:
 
 
 @kernel
-def rescore(query: Array, row: Array, score: Array, queries: Array, matrix: Array, cosine: bool, cutoffs: Array) -> int:
-    """Replace upper bounds with exact scores. Move those that reach their cut-off to the front, and count them."""
+def rescore(
+    query: Array, row: Array, score: Array, queries: Array, matrix: Array, cosine: bool, cutoffs: Array, rules: Rules
+) -> int:
+    """Replace upper bounds with exact scores. Move those from cut-off to ceiling to the front, and count them."""
     count = 0
     for place in range(len(row)):
         query[count], row[count] = query[place], row[place]
         count += score[place] >= cutoffs[query[place]]
 
     kept, width = 0, matrix.shape[1]
-    for place in range(count):
-        coming = min(place + _LOOK_AHEAD, count - 1)
-        for element in range(0, width, 16):
+    for place in range(-_LOOK_AHEAD, count):
+        coming = place + _LOOK_AHEAD
+        for element in range(0, width if coming < count else 0, 16):
             prefetch(matrix, row[coming] * width + element)
             prefetch(queries, query[coming] * width + element)
+        if place < 0:
+            continue
         i, j = query[place], row[place]
         exact = np.float32(cosine_of(queries, i, matrix, j) if cosine else dot_of(queries, i, matrix, j, 1.0))
         query[kept], row[kept], score[kept] = i, j, exact + np.float32(0.0)  # -0.0 must tie with 0.0
-        kept += exact >= cutoffs[i]
+        kept += (exact >= cutoffs[i]) & (exact <= ceiling_of(rules, i))
     return kept
 
 

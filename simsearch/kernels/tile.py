@@ -67,7 +67,8 @@ class _Tile:
         isa = instruction_set()
         assert isa is not None
         self.builder, self.isa = builder, isa
-        packed, panel, queries, members, first, stop, cutoffs, uppers, masks, ahead, self.ahead_stride = arguments
+        packed, panel, panels, queries, members, first, stop, cutoffs, uppers, masks = arguments[:-3]
+        self.inside, ahead, self.ahead_stride = arguments[-3:]
         types_of = dict(zip(map(id, arguments), signature.args, strict=True))
 
         def address(array: Any, indices: list[Any], extent: Any) -> Any:
@@ -75,24 +76,24 @@ class _Tile:
 
         shape = context.make_array(signature.args[0])(context, builder, packed).shape
         self.words = builder.extract_value(shape, 1)
-        self.panel_size = builder.mul(self.words, INT64(PANEL_ROWS))
-        self.rows = address(packed, [panel, INT64(0), INT64(0)], builder.mul(self.words, INT64(TILE_ROWS)))
-        self.ahead = builder.gep(self.rows, [ahead])
+        self.panels = []
+        for offset in range(TILE_ROWS // PANEL_ROWS):  # the last panel or member stands in for any that are missing
+            place = builder.add(panel, lanes.least(builder, INT64(offset), builder.sub(panels, INT64(1))))
+            self.panels.append(address(packed, [place, INT64(0), INT64(0)], builder.mul(self.words, INT64(PANEL_ROWS))))
+        self.ahead = builder.gep(self.panels[0], [ahead])
         self.uppers = address(uppers, [INT64(0), INT64(0)], INT64(query_count * TILE_ROWS))
         self.masks = address(masks, [INT64(0)], INT64(query_count))
         self.queries, self.cutoffs = [], []
-        for offset in range(query_count):  # the last member stands in for any that are missing
-            place = builder.add(first, INT64(offset))
-            place = builder.select(builder.icmp_signed("<", place, stop), place, builder.sub(stop, INT64(1)))
-            query = builder.sext(builder.load(address(members, [place], INT64(1))), INT64)
+        for offset in range(query_count):
+            place = lanes.least(builder, builder.add(first, INT64(offset)), builder.sub(stop, INT64(1)))
+            query = builder.load(address(members, [place], INT64(1)))
             self.queries.append(address(queries, [query, INT64(0)], self.words))
             self.cutoffs.append(address(cutoffs, [query], INT64(1)))
 
     def row_word(self, vector: int, word: Any, element: Any) -> Any:
         builder = self.builder
         panel, lane = divmod(vector * self.isa.lanes, PANEL_ROWS)
-        start = builder.gep(self.rows, [builder.add(builder.mul(self.panel_size, INT64(panel)), INT64(lane))])
-        pointer = builder.gep(start, [builder.mul(word, INT64(PANEL_ROWS))])
+        pointer = builder.gep(self.panels[panel], [builder.add(builder.mul(word, INT64(PANEL_ROWS)), INT64(lane))])
         return emit.load(builder, pointer, ir.VectorType(element, self.isa.lanes))
 
     def query_word(self, query: int, word: Any, element: Any) -> Any:
@@ -158,11 +159,13 @@ class _Tile:
                     passes = builder.bitcast(builder.fcmp_ordered(">=", upper, cutoffs[query]), ir.IntType(isa.lanes))
                     shifted = builder.shl(builder.zext(passes, INT64), INT64(vector * isa.lanes))
                     masks[query] = builder.or_(masks[query], shifted)
-        any_mask = INT64(0)
-        for query, mask in enumerate(masks):
+        passing = INT64(0)
+        for query in range(query_count):
+            mask = builder.and_(masks[query], self.inside)
             builder.store(mask, builder.gep(self.masks, [INT64(query)]))
-            any_mask = builder.or_(any_mask, mask)
-        return any_mask
+            has_any = builder.zext(builder.icmp_unsigned("!=", mask, INT64(0)), INT64)
+            passing = builder.or_(passing, builder.shl(has_any, INT64(query)))
+        return passing
 
 
 def _tile(query_count: int) -> Callable[..., Any]:
@@ -170,6 +173,7 @@ def _tile(query_count: int) -> Callable[..., Any]:
         typing: Any,
         packed: Any,
         panel: Any,
+        panels: Any,
         queries: Any,
         members: Any,
         first: Any,
@@ -177,16 +181,17 @@ def _tile(query_count: int) -> Callable[..., Any]:
         cutoffs: Any,
         uppers: Any,
         masks: Any,
+        inside: Any,
         ahead: Any,
         stride: Any,
     ) -> Any:
-        """Bound the scores of the queries `members[first:stop]`, as many as the tile takes, from `packed[panel]` on.
+        """Bound the scores of the queries `members[first:stop]`, as many as the tile takes, in `panels` panels.
 
-        Each query gets a row of `uppers`, and in `masks` a bit for each row that reaches its cut-off. Returns the
-        union of the masks. Meanwhile it prefetches from `ahead` words past its panel, `stride` words a step.
+        Each query gets a row of `uppers`, and in `masks` a bit for each row `inside` that reaches its cut-off. Returns
+        a bit for each query that has any. Meanwhile it prefetches from `ahead` words past `panel`, `stride` a step.
         """
-        number = types.int64
-        signature = number(packed, number, queries, members, number, number, cutoffs, uppers, masks, number, number)
+        n = types.int64
+        signature = n(packed, n, n, queries, members, n, n, cutoffs, uppers, masks, n, n, n)
         return signature, lambda *emission: _Tile(*emission[:4], query_count).generate()  # type: ignore[call-arg]
 
     return instruction(tile)

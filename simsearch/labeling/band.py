@@ -8,6 +8,7 @@ import numpy as np
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.selection import rescore
+from simsearch.kernels.visits import as_rules
 from simsearch.search.hits import Hits, best, concatenate
 
 MOST_QUERIES_AT_ONCE = 256
@@ -18,7 +19,7 @@ def exact_scores(queries: Array, query_rows: Array, matrix: Array, rows: Array) 
     scores, no_cutoffs = np.ones(len(rows), np.float32), np.full(len(queries), -np.inf, np.float32)
     if len(rows):
         pairs = query_rows.astype(np.int64), rows.astype(np.int64)
-        rescore(*pairs, scores, frozen(queries), frozen(matrix), True, no_cutoffs)
+        rescore(*pairs, scores, frozen(queries), frozen(matrix), True, no_cutoffs, as_rules())
     return scores
 
 

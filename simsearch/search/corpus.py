@@ -9,7 +9,7 @@ import numpy as np
 from simsearch.errors import LimitError
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.tile import instruction_set
-from simsearch.search.codes import Codes
+from simsearch.search.codes import Codes, code
 from simsearch.search.rows import Rows
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Corpus:
     def codes(self) -> Codes:
         if self._codes is None:
             with self._lock:
-                self._codes = self._codes or Codes(self.rows.matrix, self.order)
+                self._codes = self._codes or code(self.rows.matrix, self.order)
         return self._codes
 
     def prepare(self) -> None:

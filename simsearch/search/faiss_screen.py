@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import faiss
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.scan import reject_candidates
+from simsearch.kernels.visits import CEILINGS, reject_candidates
 from simsearch.search.hits import Hits
 from simsearch.search.task import Task, no_screen, pair_counts
 
@@ -41,7 +40,7 @@ def faiss_screen(task: Task) -> Iterator[Hits]:
     corpus = task.corpus
     lengths = np.sqrt(np.einsum("ij,ij->i", task.queries, task.queries, dtype=np.float64))
     small = pair_counts(task.visits) < _SMALL_VISIT_PAIRS
-    yield from no_screen(replace(task, visits=task.visits[small]))
+    yield from no_screen(task._replace(visits=task.visits[small]))
 
     step = max(1, _BLOCK_BYTES // (4 * corpus.rows.width))
     for first_member, stop_member, first_slot, stop_slot in task.visits[~small].tolist():
@@ -51,7 +50,7 @@ def faiss_screen(task: Task) -> Iterator[Hits]:
             rows = corpus.order[start:stop]
             largest_scores = lengths[members] * corpus.longest(rows)
             if largest_scores.max() > _NO_OVERFLOW:
-                yield from no_screen(replace(task, visits=np.array([[first_member, stop_member, start, stop]])))
+                yield from no_screen(task._replace(visits=np.array([[first_member, stop_member, start, stop]])))
             else:
                 # The most that float32 sums, stored norms and underflow can move a score.
                 doubt = largest_scores * (corpus.rows.width + 16) * 2.0**-24 + 1e-37
@@ -60,7 +59,7 @@ def faiss_screen(task: Task) -> Iterator[Hits]:
 
 def _screen_block(task: Task, members: Array, doubt: Array, rows: Array) -> Iterator[Hits]:
     """Search deeper for each query until its last result cannot reach its cut-off, so that no later one can."""
-    matrix, k = task.corpus.rows.matrix, task.k
+    matrix, k, ceilings = task.corpus.rows.matrix, task.k, task.rules[CEILINGS]
     in_place = task.corpus.ascending and rows[-1] - rows[0] == len(rows) - 1
     block = matrix[rows[0] : rows[-1] + 1] if in_place else matrix[rows]
     pending, depth = np.arange(len(members)), 16 if k is None else k + 3 + k // 16
@@ -72,13 +71,16 @@ def _screen_block(task: Task, members: Array, doubt: Array, rows: Array) -> Iter
             scores, places = nearest(task.queries[queries], block, depth)
             found, last = rows[places].astype(np.int64), scores[:, -1] + doubt[batch]
             reject_candidates(scores, found, queries, task.rules)
+            uppers, certain = _outward(scores + margin, np.inf), scores
+            if len(ceilings):
+                uppers[scores - margin > ceilings[queries, None]] = np.nan
+                certain = np.where(uppers <= ceilings[queries, None], scores, np.nan)
             if k is not None and k <= depth:
-                lowers = _outward(-np.sort(-scores, axis=1)[:, k - 1] - doubt[batch], -np.inf)
+                lowers = _outward(-np.sort(-certain, axis=1)[:, k - 1] - doubt[batch], -np.inf)
                 task.cutoffs[queries] = np.fmax(task.cutoffs[queries], lowers)
             settled = (last < task.cutoffs[queries]) | (depth == len(rows))
-            uppers = _outward(scores + margin, np.inf)
             passing = np.nonzero((uppers >= task.cutoffs[queries, None]) & settled[:, None])
-            yield Hits(queries[passing[0]].astype(np.int64), found[passing], uppers[passing])
+            yield task.scored(Hits(queries[passing[0]], found[passing], uppers[passing]))
             unsettled.append(batch[~settled])
         pending, depth = np.concatenate(unsettled), depth * _DEEPEN
 

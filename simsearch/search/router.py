@@ -7,9 +7,9 @@ import numpy as np
 from simsearch.kernels.jit import Array
 from simsearch.kernels.scan import rank_slots
 from simsearch.kernels.selection import MOST_ROWS
-from simsearch.kernels.tile import TILE_ROWS, WIDE_QUERIES, instruction_set
+from simsearch.kernels.tile import WIDE_QUERIES, instruction_set
 from simsearch.search import faiss_screen
-from simsearch.search.codes import Codes
+from simsearch.search.codes import Codes, code
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -22,26 +22,18 @@ class Router:
 
     @cached_property
     def _codes(self) -> Codes:
-        return Codes(self.centroids, np.arange(len(self.centroids), dtype=np.int32))
+        return code(self.centroids, np.arange(len(self.centroids), dtype=np.int32))
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Router, (self.centroids,)
-
-    def nearest(self, matrix: Array, count: int, rows: Array | None = None) -> Array:
-        """Return the `count` nearest lists of each row of `matrix`, or of `matrix[rows]`, nearest first."""
-        rows = np.arange(len(matrix), dtype=np.int32) if rows is None else rows
+    def nearest(self, matrix: Array, count: int) -> Array:
+        """Return the `count` nearest lists of each row of a read-only matrix, nearest first."""
         if instruction_set() is None:
-            return faiss_screen.nearest(matrix[rows], self.centroids, count)[1]
-
-        codes, list_count = self._codes, len(self.centroids)
-        step = min(len(rows), WIDE_QUERIES * max(4, _KEYS_AT_ONCE // WIDE_QUERIES // list_count))
-        members, cutoffs = np.arange(step, dtype=np.int32), np.zeros(step, np.float32)
-        uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
-        all_keys, nearest = np.empty((step, list_count), np.int64), np.empty((len(rows), count), np.int64)
-        for start in range(0, len(rows), step):
-            queries = codes.code_queries(matrix, rows[start : start + step])
-            keys = all_keys[: len(queries)]
-            rank_slots(keys, codes.packed, queries, members, cutoffs, uppers, masks)
+            return faiss_screen.nearest(matrix, self.centroids, count)[1]
+        step = WIDE_QUERIES * max(4, _KEYS_AT_ONCE // WIDE_QUERIES // len(self.centroids))
+        keys = np.empty((min(step, len(matrix)), len(self.centroids)), np.int64)
+        nearest = np.empty((len(matrix), count), np.int64)
+        for start in range(0, len(matrix), step):
+            keys = keys[: len(matrix) - start]
+            rank_slots(keys, *self._codes, matrix[start : start + step])
             if count == 1:
                 nearest[start : start + step, 0] = keys.min(axis=1)
             else:

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from simsearch import parallel
 from simsearch.errors import DataError, LimitError, SchemaError, require_choice
-from simsearch.kernels.jit import Array
+from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
 from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
@@ -18,19 +17,19 @@ Metric = Literal["cosine", "dot"]
 MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
 
 
-@dataclass(frozen=True, eq=False)
 class Rows:
-    matrix: Array  # float32, of unit length under cosine, and zeros where undefined
-    defined: Array
-    metric: Metric
+    __slots__ = ("defined", "matrix", "metric", "width")
+
+    def __init__(self, matrix: Array, defined: Array, metric: Metric) -> None:
+        self.matrix = frozen(matrix)  # float32, of unit length under cosine, and zeros where undefined
+        self.defined, self.metric = frozen(defined), metric
+        self.width: int = matrix.shape[1]  # 0 if nothing has told it yet
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Rows, (self.matrix, self.defined, self.metric)
 
     def __len__(self) -> int:
         return len(self.defined)
-
-    @property
-    def width(self) -> int:
-        """The vectors' width; 0 if nothing has told it yet."""
-        return int(self.matrix.shape[1])
 
     @property
     def undefined(self) -> int:
@@ -64,7 +63,8 @@ def read_rows(
     width = width or vectors.first_width() or 0
     if width > MOST_WIDTH:
         raise LimitError(f"{name} has vectors of width {width:,}; a search takes at most {MOST_WIDTH:,}")
-    matrix, defined = allocate(vectors.rows, width), np.full(vectors.rows, width > 0)
+    matrix, defined = allocate(vectors.rows, width), np.empty(vectors.rows, bool)
+    defined.fill(width > 0)
 
     def convert(span: tuple[int, int]) -> None:
         start, stop = span
@@ -76,8 +76,10 @@ def read_rows(
             row = at_row(first_row, start + too_large)
             raise DataError(f"{name} has a number{row} that is too large for float32, which a search works in")
 
-    if width and vectors.rows:
-        parallel.run(convert, [(0, 1)] if vectors.rows == 1 else block_spans([vectors], vectors.rows))
+    if width and vectors.rows == 1:
+        convert((0, 1))
+    elif width and vectors.rows:
+        parallel.run(convert, block_spans([vectors], vectors.rows))
     return Rows(matrix, defined, metric)
 
 

@@ -9,12 +9,13 @@ from simsearch.errors import OptionError, SchemaError, require_choice
 from simsearch.kernels.jit import Array
 from simsearch.kernels.storing import FLOAT32_MAX
 from simsearch.kernels.tile import instruction_set
+from simsearch.kernels.visits import as_rules
 from simsearch.options import finite_number, whole_number
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, concatenate, require_few_hits
 from simsearch.search.lists import SAMPLE_QUERIES, Evidence, Lists
 from simsearch.search.rows import Rows
-from simsearch.search.schedule import Engine, Request, run
+from simsearch.search.schedule import NO_GROUPS, Engine, Request, run
 
 # Cut-offs are guessed from one row in this many, for searches with at least this k and this many queries.
 _GUESS_STRIDE, _GUESS_FROM = 16, 64
@@ -47,6 +48,7 @@ def search(
     allowed: Array | None = None,
     live: Array | None = None,
     floors: Array | None = None,
+    ceilings: Array | None = None,
     skip: Array | None = None,
     before: Array | None = None,
     max_hits: int | None = None,
@@ -55,9 +57,9 @@ def search(
 ) -> Hits:
     """Return each query's best `k` rows among those that reach `threshold`, which is rounded to float32.
 
-    Per query, `groups` is the corpus group to search (-1 for none), `floors` a threshold of its own, `skip` a row to
-    leave out (-1 for none), and `before` the first row that is too late. Per row, `allowed` is a filter and `live` is
-    false once the row is removed. A corpus with inverted lists is searched through them unless `exact`.
+    Per query, `groups` is the corpus group to search (-1 for none), `floors` and `ceilings` inclusive limits on the
+    score, `skip` a row to leave out (-1 for none), and `before` the first row that is too late. Per row, `allowed` is a
+    filter and `live` is false once the row is removed. Inverted lists, if there are any, are used unless `exact`.
     """
     check_options(k, threshold, queries.metric, engine)
     if not (len(queries) and queries.width and len(corpus.order)):
@@ -65,25 +67,21 @@ def search(
     if queries.width != corpus.rows.width:
         raise SchemaError(f"the queries should have width {corpus.rows.width}; found {queries.width}")
 
-    least = -np.inf if threshold is None else threshold if abs(threshold) <= FLOAT32_MAX else threshold * np.inf
-    cutoffs = np.full(len(queries), least, np.float32)
+    cutoffs = np.empty(len(queries), np.float32)
+    cutoffs.fill(-np.inf if threshold is None else threshold if abs(threshold) <= FLOAT32_MAX else threshold * np.inf)
     if floors is not None:
         np.maximum(cutoffs, floors, out=cutoffs)
-    if groups is None:
-        wanted = np.subtract(queries.defined, 1, dtype=np.int64)
-    else:
-        wanted = np.where(queries.defined & (groups >= 0) & (groups < len(corpus.bounds) - 1), groups, np.int64(-1))
     mask = allowed if live is None else live if allowed is None else allowed & live
-    skip = None if skip is None else np.ascontiguousarray(skip, np.int64)
-    before = None if before is None else np.ascontiguousarray(before, np.int64)
+    rules = as_rules(mask, skip, before, ceilings)
+    wanted = NO_GROUPS if groups is None else np.array(groups, np.int64).reshape(-1, 1)
     k = None if k is None or k >= len(corpus.order) else int(k)
-    request = Request(queries.matrix, cutoffs, wanted, skip, before, k, groups is not None, mask, max_hits, engine)
+    request = Request(queries, cutoffs, wanted, rules, k, max_hits, engine)
 
     lists = corpus.lists
     if lists is None or exact or groups is not None:
         return _exactly(corpus, request)
     probes = None
-    if allowed is None:
+    if allowed is None and ceilings is None:
         # Removed rows push the k-th live one deeper. With `before`, any row above the threshold may be the best.
         left = len(corpus.rows) if live is None else max(1, int(np.count_nonzero(live)))
         depth = None if k is None or before is not None else round(k * lists.trained_rows / left)
@@ -92,35 +90,36 @@ def search(
         probes = _probes_measured_on(corpus, lists, request)
     if probes is None:
         return _exactly(corpus, request)
-    return _refill(corpus, request, run(corpus, request, probes), cutoffs == -np.inf)
+    return _refill(corpus, request, run(corpus, request, probes))
 
 
 def _exactly(corpus: Corpus, request: Request) -> Hits:
     """With a large k, cut-offs rise slowly. So start from a cautious guess, made on a sample of the rows."""
     k, query_count = request.k or 0, len(request.queries)
-    if min(k, query_count) < _GUESS_FROM or len(corpus.order) < _GUESS_STRIDE * k or request.grouped:
+    if min(k, query_count) < _GUESS_FROM or len(corpus.order) < _GUESS_STRIDE * k or len(request.groups):
         return run(corpus, request)
     sampled = np.random.default_rng(0).integers(_GUESS_STRIDE, size=len(corpus.rows), dtype=np.uint8) == 0
     depth = math.ceil(k / _GUESS_STRIDE + 3 * math.sqrt(k / _GUESS_STRIDE))
     guesses = run(corpus.restricted(sampled), request._replace(k=depth, max_hits=None)).kth_scores(query_count, depth)
     hits = run(corpus, request._replace(cutoffs=np.maximum(request.cutoffs, guesses)))
-    return _refill(corpus, request, hits, guesses > request.cutoffs)
+    return _refill(corpus, request, hits, guesses)
 
 
 def _probes_measured_on(corpus: Corpus, lists: Lists, request: Request) -> int | None:
     """Choose the probes by searching some of these very queries exactly, where the build's evidence says nothing."""
     sample = request.take(np.random.default_rng(0).permutation(len(request.queries))[: SAMPLE_QUERIES // 2])
     hits = _exactly(corpus, sample)
-    needed = lists.router.probes_to_reach(sample.queries, hits.query, corpus.groups()[hits.row])
+    needed = lists.router.probes_to_reach(sample.queries.matrix, hits.query, corpus.groups()[hits.row])
     return lists.worthwhile(Evidence(hits.query, hits.score, needed).probes_for(lists.recall))
 
 
-def _refill(corpus: Corpus, request: Request, hits: Hits, suspect: Array) -> Hits:
-    """Search again, with no shortcut, for the suspect queries that have fewer than k hits."""
+def _refill(corpus: Corpus, request: Request, hits: Hits, guesses: Array | None = None) -> Hits:
+    """Search again, with no shortcut, for queries short of k hits through a guessed cut-off, or else through lists."""
     query_count = len(request.queries)
     if request.k is None or len(hits.row) == request.k * query_count:
         return hits
-    short = suspect & (request.groups >= 0) & (np.bincount(hits.query, minlength=query_count) < request.k)
+    suspect = request.cutoffs == -np.inf if guesses is None else guesses > request.cutoffs
+    short = suspect & request.queries.defined & (np.bincount(hits.query, minlength=query_count) < request.k)
     again = np.flatnonzero(short)
     if not len(again):
         return hits

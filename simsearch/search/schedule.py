@@ -1,20 +1,29 @@
 """Runs one request: chooses a screen, shares the work between threads, and merges it."""
 
 import threading
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.scan import FIRST_SLOT, MOST_MEMBERS, STOP_SLOT, plan_visits, trim_visits
 from simsearch.kernels.tile import WIDE_QUERIES, instruction_set
+from simsearch.kernels.visits import (
+    ALLOWED,
+    BEFORE,
+    FIRST_SLOT,
+    MOST_MEMBERS,
+    STOP_SLOT,
+    Rules,
+    plan_visits,
+    trim_visits,
+)
 from simsearch.progress import progress
 from simsearch.search.corpus import TINY_PAIRS, Corpus
 from simsearch.search.faiss_screen import faiss_screen
 from simsearch.search.hits import Hits, best, concatenate, require_few_hits
-from simsearch.search.int8_screen import int8_screen
-from simsearch.search.task import Screen, Task, finish, no_screen
+from simsearch.search.rows import Rows
+from simsearch.search.task import Screen, Task, finish, int8_screen, no_screen
 
 Engine = Literal["auto", "int8", "faiss"]
 
@@ -23,33 +32,33 @@ _READ_COST, _EXACT_COST, _CODING_COST, _QUERY_COST = 15, 50, 300, 2_000
 _WORTH_THREADS = 100_000_000  # cost times width
 _LEAST_WIDTH = 32  # narrower rows cost no less
 _FEW_QUERIES = 48  # per thread
-_NO_MASK, _NO_ROWS = frozen(np.empty(0, bool)), frozen(np.empty(0, np.int64))
+NO_GROUPS = np.empty((0, 1), np.int64)
 
 
 class Request(NamedTuple):
-    """A search's options. Each array but `allowed` has an element per query."""
+    """A search's options. `kernels.visits` describes the groups and rules."""
 
-    queries: Array
+    queries: Rows
     cutoffs: Array
-    groups: Array  # -1 for a query that matches nothing
-    skip: Array | None
-    before: Array | None
+    groups: Array
+    rules: Rules
     k: int | None
-    grouped: bool
-    allowed: Array | None
     max_hits: int | None
     engine: Engine
 
     def take(self, which: Array | slice) -> "Request":
-        names = ("queries", "cutoffs", "groups", "skip", "before")
-        return self._replace(**{name: array[which] for name in names if (array := getattr(self, name)) is not None})
+        allowed, *of_queries = self.rules
+        rules = (allowed, *(frozen(rule[which]) if len(rule) else rule for rule in of_queries))
+        groups = self.groups[which] if len(self.groups) else self.groups
+        return Request(self.queries.take(which), self.cutoffs[which], groups, cast(Rules, rules), *self[4:])
 
 
 def _pairs(corpus: Corpus, request: Request, probes: int | None) -> int:
     """Return about how many pairs of query and row the search compares."""
-    if request.grouped:
-        return int(np.diff(corpus.bounds)[request.groups[request.groups >= 0]].sum())
-    pairs = len(request.queries) * len(corpus.order)
+    if len(request.groups):
+        groups = request.groups[(request.groups >= 0) & (request.groups < len(corpus.bounds) - 1)]
+        return int((corpus.bounds[groups + 1] - corpus.bounds[groups]).sum())
+    pairs = len(request.cutoffs) * len(corpus.order)
     return pairs if probes is None else pairs * probes // (len(corpus.bounds) - 1)
 
 
@@ -81,10 +90,10 @@ def _choose_screen(corpus: Corpus, request: Request, pairs: int) -> Screen:
 
 def run(corpus: Corpus, request: Request, probes: int | None = None) -> Hits:
     """Search the whole corpus, each query's group, or its `probes` nearest lists."""
-    if request.allowed is not None:
-        corpus = _narrowed(corpus, request, request.allowed, probes)
-    query_count, k, pairs = len(request.queries), request.k, _pairs(corpus, request, probes)
-    screen, is_whole = _choose_screen(corpus, request, pairs), not request.grouped and probes is None
+    if len(request.rules[ALLOWED]):
+        corpus = _narrowed(corpus, request, request.rules[ALLOWED], probes)
+    query_count, k, pairs = len(request.cutoffs), request.k, _pairs(corpus, request, probes)
+    screen, is_whole = _choose_screen(corpus, request, pairs), not len(request.groups) and probes is None
     cost = pairs * _EXACT_COST if screen is no_screen else pairs + _READ_COST * min(pairs, len(corpus.order))
     lock, hit_count, shares = threading.Lock(), 0, 1
 
@@ -121,21 +130,13 @@ def run(corpus: Corpus, request: Request, probes: int | None = None) -> Hits:
 
 
 def _plan(corpus: Corpus, request: Request, probes: int | None, share: int, shares: int) -> Task:
-    lists, bounds = request.groups.reshape(-1, 1), corpus.bounds
+    queries, cutoffs, groups, rules, k, _max_hits, _engine = request
     if probes is not None and corpus.lists is not None:
-        lists = corpus.lists.router.nearest(request.queries, probes) | lists  # -1 stays -1
-    elif not request.grouped and not corpus.ascending:
-        bounds = bounds[[0, -1]]
-    members, counts = np.empty(lists.size, np.int32), np.empty(len(bounds) - 1, np.int64)
-    visits = np.empty((min(lists.size, 2 * len(counts) + lists.size // MOST_MEMBERS), 4), np.int64)
-    visits = visits[: plan_visits(visits, members, counts, lists, bounds)]
-
-    skip = _NO_ROWS if request.skip is None else frozen(request.skip)
-    before = _NO_ROWS if request.before is None else frozen(request.before)
-    if len(before) and bounds is corpus.bounds:
-        trim_visits(visits, members, corpus.order, before)
+        groups = corpus.lists.router.nearest(queries.matrix, probes)
+    visits, members = plan_visits(queries.defined, groups, corpus.bounds)
+    if len(rules[BEFORE]) and (len(groups) or corpus.ascending):
+        trim_visits(visits, members, corpus.order, rules[BEFORE])
     if shares > 1:
         stops = visits[:, STOP_SLOT].copy()
         visits[:, FIRST_SLOT], visits[:, STOP_SLOT] = stops * share // shares, stops * (share + 1) // shares
-    rules = (_NO_MASK if request.allowed is None else frozen(request.allowed), skip, before)
-    return Task(corpus, request.queries, request.k, request.cutoffs.copy(), rules, visits, members)
+    return Task(corpus, queries.matrix, k, cutoffs.copy(), rules, visits, members)

@@ -1,32 +1,38 @@
-"""One thread's share of a search, and the exact scoring that ends it, whichever screen found the candidates."""
+"""One thread's share of a search: a screen's hits, batch by batch, merged into each query's best."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from simsearch import parallel
-from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.scan import COUNT, FIRST_MEMBER, FIRST_SLOT, STOP_MEMBER, STOP_SLOT, VISIT, Triple, every_pair
+from simsearch.kernels import scan
+from simsearch.kernels.jit import Array
 from simsearch.kernels.selection import rescore
+from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, STOP_MEMBER, STOP_SLOT, Rules, every_pair
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, best, concatenate
 
 _PAIRS_AT_ONCE = 1 << 16
 
 
-@dataclass
-class Task:
+class Task(NamedTuple):
     corpus: Corpus
     queries: Array
     k: int | None
-    cutoffs: Array  # the least score that can still be in each query's result; screens and scoring both raise it
-    rules: Triple  # `kernels.scan` describes these three
+    cutoffs: Array  # the least score that can still be in each query's result; screens and merges both raise it
+    rules: Rules  # `kernels.visits` describes these three
     visits: Array
     members: Array
 
+    def scored(self, candidates: Hits) -> Hits:
+        """Turn upper bounds into exact scores, and keep the hits that can still be in the result."""
+        rows = self.corpus.rows
+        kept = rescore(*candidates, self.queries, rows.matrix, rows.metric == "cosine", self.cutoffs, self.rules)
+        return candidates.take(slice(kept))
 
-# Yields batches of candidates, whose `score` is an upper bound. It may raise cut-offs, and leave out what is below one.
+
+# Yields batches of hits with exact scores. It may raise cut-offs, and leave out what is below one.
 Screen = Callable[[Task], Iterator[Hits]]
 
 
@@ -36,33 +42,53 @@ def pair_counts(visits: Array) -> Array:
 
 
 def no_screen(task: Task) -> Iterator[Hits]:
-    """Make every pair a candidate."""
-    state = np.zeros(3, np.int64)
-    capacity = min(int(pair_counts(task.visits).sum()), _PAIRS_AT_ONCE)
-    while state[VISIT] < len(task.visits):
-        found, state[COUNT] = Hits.empty(capacity), 0
-        every_pair(found, state, task.visits, task.members, task.corpus.order, task.rules)
-        yield found.take(slice(state[COUNT]))
+    """Score every pair."""
+    resume, capacity = (0, 0), min(len(task.members) * len(task.corpus.order), _PAIRS_AT_ONCE)
+    while resume[0] < len(task.visits):
+        found = Hits.empty(capacity)
+        count, resume = every_pair(*found, resume, task.visits, task.members, task.corpus.order, task.rules)
+        yield task.scored(found.take(slice(count)))
+
+
+def int8_screen(task: Task) -> Iterator[Hits]:
+    corpus, queries, k, cutoffs, rules, visits, members = task
+    resume, matrix, cosine = (0, 0), corpus.rows.matrix, corpus.rows.metric == "cosine"
+    while resume[0] < len(visits):
+        found = Hits.empty(scan.capacity(len(queries), k or 0))
+        count, resume = scan.screen(
+            *found,
+            resume,
+            visits,
+            members,
+            corpus.order,
+            rules,
+            *corpus.codes,
+            queries,
+            matrix,
+            cosine,
+            cutoffs,
+            k or 0,
+        )
+        yield found.take(slice(count))
 
 
 def finish(task: Task, screen: Screen, count_hits: Callable[[int], None]) -> Hits:
-    """Score the screen's candidates, and return each query's best. `count_hits` hears of each hit that is certain."""
-    rows, query_count, k = task.corpus.rows, len(task.queries), task.k
-    queries, matrix = frozen(task.queries), frozen(rows.matrix)
+    """Return each query's best. `count_hits` hears of each hit that is certain."""
+    query_count, k = len(task.queries), task.k
     parts: list[Hits] = []
-    counted = 0
-    for candidates in screen(task):
+    held = counted = 0
+    for batch in screen(task):
         parallel.checkpoint()
-        if parts and k is not None:
+        parts.append(batch)
+        held += len(batch.row)
+        if k is not None:
+            if len(parts) == 1 or held < 2 * counted:
+                continue
             parts = [best(concatenate(parts), query_count, k)]
             np.maximum(task.cutoffs, parts[0].kth_scores(query_count, k), out=task.cutoffs)
-            count_hits(len(parts[0].row) - counted)
-            counted = len(parts[0].row)
-        kept = rescore(*candidates, queries, matrix, rows.metric == "cosine", task.cutoffs)
-        parts.append(candidates.take(slice(kept)))
-        if k is None:
-            count_hits(kept)
-            counted += kept
+            held = len(parts[0].row)
+        count_hits(held - counted)
+        counted = held
     hits = best(concatenate(parts), query_count, k)
     count_hits(len(hits.row) - counted)
     return hits

@@ -63,11 +63,11 @@ def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
 
 def _assign(router: Router, matrix: Array, rows: Array, advance: Callable[[float], None]) -> Array:
     def assign(span: tuple[int, int]) -> Array:
-        nearest = router.nearest(matrix, 1, rows[slice(*span)])[:, 0]
+        nearest = router.nearest(frozen(matrix.take(rows[slice(*span)], axis=0)), 1)[:, 0]
         advance(len(nearest))
         return nearest
 
-    return np.concatenate(parallel.run(assign, parallel.spans(len(rows), 8192)))
+    return np.concatenate(parallel.run(assign, parallel.spans(len(rows), 1024)))
 
 
 def _router(matrix: Array, rows: Array, labels: Array, count: int, random: np.random.Generator) -> Router:
@@ -75,7 +75,7 @@ def _router(matrix: Array, rows: Array, labels: Array, count: int, random: np.ra
 
     def add(span: tuple[int, int]) -> Array:
         sums = np.zeros((count, matrix.shape[1]))
-        add_rows(sums, frozen(matrix), rows[slice(*span)], labels[slice(*span)])
+        add_rows(sums, matrix, rows[slice(*span)], labels[slice(*span)])
         return sums
 
     half = len(rows) // 2  # fixed, so that the sums do not depend on the threads

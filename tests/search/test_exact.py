@@ -45,11 +45,11 @@ def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
         assert as_tuples(search(Corpus(corpus), queries, k=k, threshold=threshold, engine=engine)) == expected, engine
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
 @given(
     problems(),
     st.sampled_from([None, 1, 5]),
-    st.sets(st.sampled_from(["groups", "allowed", "floors", "skip", "before"])),
+    st.sets(st.sampled_from(["groups", "allowed", "floors", "ceilings", "skip", "before"])),
 )
 def test_rules_leave_out_exactly_their_rows(problem, k, rules):
     corpus, queries, random = problem
@@ -57,6 +57,9 @@ def test_rules_leave_out_exactly_their_rows(problem, k, rules):
     if "floors" in rules:
         options["floors"] = np.nan_to_num(scores[:, 0], nan=-np.inf)
         scores[scores < options["floors"][:, None]] = np.nan
+    if "ceilings" in rules:  # each is one of the scores, to show that it is inclusive
+        options["ceilings"] = np.nan_to_num(scores[:, -1], nan=np.inf)
+        scores[scores > options["ceilings"][:, None]] = np.nan
     if "groups" in rules:
         count = random.choice([1, 3, 100])
         groups, options["groups"] = (

@@ -128,13 +128,8 @@ def _read(folder: Path, manifest: dict[str, Any], mmap: bool) -> Contents:
             raise _damaged(folder, f"{path.name} is missing")
         if path.stat().st_size != file["bytes"] or _file_checksum(path) != file["xxh3_128"]:
             raise _damaged(folder, f"{path.name} does not match its checksum")
-    if mmap:
-        index = faiss.read_index(str(paths["vectors"]), faiss.IO_FLAG_MMAP_IFC)
-    else:
-        with paths["vectors"].open("rb") as vectors:
-            index = faiss.read_index(faiss.PyCallbackIOReader(vectors.read, 1 << 20))
-    table = pl.read_ipc(paths["rows"].read_bytes())
-    return Contents(manifest, table, flat.vectors_of(index), safetensors.numpy.load(paths["arrays"].read_bytes()))
+    table, matrix = pl.read_ipc(paths["rows"].read_bytes()), flat.read(paths["vectors"], mmap)
+    return Contents(manifest, table, matrix, safetensors.numpy.load(paths["arrays"].read_bytes()))
 
 
 def load(path: str | os.PathLike[str], mmap: bool) -> Contents:

@@ -1,11 +1,18 @@
 """A FAISS flat inner-product index, and NumPy's view of its vectors."""
 
+import struct
+from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
 
 from simsearch.kernels.jit import Array
+from simsearch.kernels.lanes import CACHE_LINE
+from simsearch.kernels.product import aligned
+
+# In FAISS's file format, a flat index is a header and then its vectors.
+_ROW_COUNT_AT, _NUMBER_COUNT_AT, _HEADER_BYTES = 8, 37, 45
 
 
 class _Storage:
@@ -29,12 +36,35 @@ def vectors_of(index: Any, *, writable: bool = False) -> Array:
     return np.asarray(_Storage(index, writable))
 
 
+def _image(size: int) -> Array:
+    """Return room for a serialised index, with its vectors starting on a cache line."""
+    return aligned((CACHE_LINE - _HEADER_BYTES + size,), np.dtype(np.uint8))[CACHE_LINE - _HEADER_BYTES :]
+
+
+def _opened(image: Array) -> Any:
+    """Open a serialised index in place. NumPy's memory comes in huge pages, which fill several times faster."""
+    index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(image), len(image)))
+    faiss.add_to_referenced_objects(index, image)
+    return index
+
+
 def allocate(rows: int, width: int) -> Array:
     """Return the vectors of a new FAISS index, to be filled in place."""
-    index = faiss.IndexFlatIP(width)
-    index.codes.resize(rows * width * 4)
-    index.ntotal = rows
-    return vectors_of(index, writable=True)
+    image = _image(_HEADER_BYTES + rows * width * 4)
+    image[:_HEADER_BYTES] = faiss.serialize_index(faiss.IndexFlatIP(width))
+    struct.pack_into("=q", image.data, _ROW_COUNT_AT, rows)
+    struct.pack_into("=q", image.data, _NUMBER_COUNT_AT, rows * width)
+    return vectors_of(_opened(image), writable=True)
+
+
+def read(path: Path, mmap: bool) -> Array:
+    """Return the vectors of a saved FAISS index."""
+    if mmap:
+        return vectors_of(faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC))
+    image = _image(path.stat().st_size)
+    with path.open("rb") as file:
+        size = file.readinto(image.data)
+    return vectors_of(_opened(image[:size]))
 
 
 def index_holding(matrix: Array) -> Any:

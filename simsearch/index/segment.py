@@ -13,8 +13,6 @@ from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
 from simsearch.search.rows import Rows
 
-_COPY_ROWS = 4096
-
 
 class Segment:
     def __init__(self, corpus: Corpus, table: pl.DataFrame) -> None:
@@ -65,9 +63,10 @@ def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
     """Copy the chosen rows of each part, in order, into a new FAISS index."""
     matrix, start = flat.allocate(sum(len(chosen) for _rows, chosen in parts), width), 0
     for rows, chosen in parts:
-        # Rows that came before any vector had told the width are undefined, and stay zero.
-        for first in range(0, len(chosen) if rows.width else 0, _COPY_ROWS):
-            block = chosen[first : first + _COPY_ROWS]
-            matrix[start + first : start + first + len(block)] = rows.matrix[block]
+        copies = matrix[start : start + len(chosen)]
+        if rows.width:
+            rows.matrix.take(chosen, axis=0, out=copies, mode="clip")  # the default mode copies twice
+        else:
+            copies.fill(0)  # undefined rows, from before any vector had told the width
         start += len(chosen)
     return Rows(matrix, np.concatenate([rows.defined[chosen] for rows, chosen in parts]), parts[0][0].metric)

@@ -217,3 +217,20 @@ def prefetch(typing: Any, array: Any, element: Any) -> Any:
 @instruction
 def lowest_bit(typing: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, signature, given: builder.cttz(given[0], cgutils.true_bit)
+
+
+@instruction
+def bit_count(typing: Any, mask: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, given: builder.ctpop(given[0])
+
+
+@instruction
+def lanes_reaching(typing: Any, uppers: Any, least: Any) -> Any:
+    """Return a bit for each of one query's upper bounds that is at least `least`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = emit.address(context, builder, uppers, arguments[0], [INT64(0)], INT64(TILE_ROWS))
+        bounds = emit.load(builder, pointer, ir.VectorType(_FLOAT, TILE_ROWS))
+        return builder.bitcast(builder.fcmp_ordered(">=", bounds, emit.splat(builder, arguments[1], TILE_ROWS)), INT64)
+
+    return types.int64(uppers, types.float32), generate

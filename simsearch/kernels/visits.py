@@ -38,41 +38,34 @@ def _group_to_visit(defined: Array, groups: Array, group_count: int, query: int,
 
 @kernel
 def _fill_visits(visits: Array, members: Array, counts: Array, defined: Array, groups: Array, bounds: Array) -> int:
-    """Every query's first group comes before the others, since that is where its cut-off rises most."""
-    ranks, group_count = groups.shape[1], len(counts)
+    for query in range(len(defined)):
+        for rank in range(groups.shape[1]):
+            group = _group_to_visit(defined, groups, len(counts), query, rank)
+            if group >= 0:
+                counts[group] += 1
     visit_count = member_count = 0
-    for first_rank in range(min(ranks, 2)):
-        stop_rank = ranks if first_rank else 1
-        for group in range(group_count):
-            counts[group] = 0
-        for query in range(len(defined)):
-            for rank in range(first_rank, stop_rank):
-                group = _group_to_visit(defined, groups, group_count, query, rank)
-                if group >= 0:
-                    counts[group] += 1
-        for group in range(group_count):
-            stop = member_count + counts[group]
-            counts[group] = member_count
-            while member_count < stop:
-                visits[visit_count, FIRST_MEMBER] = member_count
-                visits[visit_count, STOP_MEMBER] = member_count = min(stop, member_count + MOST_MEMBERS)
-                visits[visit_count, FIRST_SLOT] = bounds[group]
-                visits[visit_count, STOP_SLOT] = bounds[group + 1 if len(groups) else -1]
-                visit_count += 1
-        for query in range(len(defined)):
-            for rank in range(first_rank, stop_rank):
-                group = _group_to_visit(defined, groups, group_count, query, rank)
-                if group >= 0:
-                    members[counts[group]] = query
-                    counts[group] += 1
+    for group in range(len(counts)):
+        stop, counts[group] = member_count + counts[group], member_count
+        while member_count < stop:
+            visits[visit_count, FIRST_MEMBER] = member_count
+            visits[visit_count, STOP_MEMBER] = member_count = min(stop, member_count + MOST_MEMBERS)
+            visits[visit_count, FIRST_SLOT] = bounds[group]
+            visits[visit_count, STOP_SLOT] = bounds[group + 1 if len(groups) else -1]
+            visit_count += 1
+    for query in range(len(defined)):
+        for rank in range(groups.shape[1]):
+            group = _group_to_visit(defined, groups, len(counts), query, rank)
+            if group >= 0:
+                members[counts[group]] = query
+                counts[group] += 1
     return visit_count
 
 
 def plan_visits(defined: Array, groups: Array, bounds: Array) -> tuple[Array, Array]:
     """Return visits and members that take each defined query to its row of `groups`; everywhere if there are none."""
     group_count, most = (len(bounds) - 1, groups.size) if len(groups) else (1, len(defined))
-    members, counts = np.empty(most, np.int64), np.empty(group_count, np.int64)
-    visits = np.empty((min(most, 2 * group_count + most // MOST_MEMBERS), 4), np.int64)
+    members, counts = np.empty(most, np.int64), np.zeros(group_count, np.int64)
+    visits = np.empty((min(most, group_count + most // MOST_MEMBERS), 4), np.int64)
     return visits[: _fill_visits(visits, members, counts, defined, groups, bounds)], members
 
 

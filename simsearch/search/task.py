@@ -52,23 +52,12 @@ def no_screen(task: Task) -> Iterator[Hits]:
 
 def int8_screen(task: Task) -> Iterator[Hits]:
     corpus, queries, k, cutoffs, rules, visits, members = task
-    resume, matrix, cosine = (0, 0), corpus.rows.matrix, corpus.rows.metric == "cosine"
+    k = k if k and k <= scan.MOST_K else 0
+    resume, walk = (0, 0), (visits, members, corpus.order)
+    matrix, cosine = corpus.rows.matrix, corpus.rows.metric == "cosine"
     while resume[0] < len(visits):
-        found = Hits.empty(scan.capacity(len(queries), k or 0))
-        count, resume = scan.screen(
-            *found,
-            resume,
-            visits,
-            members,
-            corpus.order,
-            rules,
-            *corpus.codes,
-            queries,
-            matrix,
-            cosine,
-            cutoffs,
-            k or 0,
-        )
+        found = Hits.empty(scan.capacity(len(queries), k))
+        count, resume = scan.screen(*found, resume, walk, rules, *corpus.codes, queries, matrix, cosine, cutoffs, k)
         yield found.take(slice(count))
 
 

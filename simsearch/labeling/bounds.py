@@ -4,7 +4,6 @@ Trying many thresholds and keeping the best would void each test's bound. In an 
 in, and with a stop at the first failure, a bad threshold is accepted only if the first bad one passes its test.
 """
 
-import math
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from simsearch.labeling.scored import ScoredPairs
 START_SHARE, MOST_START_ERRORS = 0.01, 20
 # While a test allows fewer errors than this, the next one waits until it can allow one more.
 FRAGILE_ERRORS = 2
-_TESTS_AT_ONCE = 256
+_TESTS_AT_ONCE = 64
 
 
 class Certified(NamedTuple):
@@ -26,9 +25,9 @@ class Certified(NamedTuple):
     refusal: str | None = None  # why there is none
 
 
-def pairs_needed(errors: int, rate: float, risk: float) -> int:
+def pairs_needed(errors: Any, rate: float, risk: float) -> Any:
     """Return the fewest pairs among which `errors` errors show that the true error rate is at most `rate`."""
-    return math.ceil(float(bdtrin(errors, risk, rate)) - 1e-9)
+    return np.ceil(bdtrin(errors, risk, rate) - 1e-9).astype(np.int64)
 
 
 def _fails(errors: Any, trials: Any, rate: float, risk: float) -> Any:
@@ -39,7 +38,8 @@ def _fails(errors: Any, trials: Any, rate: float, risk: float) -> Any:
 def _count_passed(errors: Array, counts: Array, rate: float, risk: float) -> int:
     """Return how many tests pass before the first failure."""
     doubtful = np.flatnonzero(np.diff(errors, prepend=-1))  # more pairs with no more errors cannot fail
-    for tests in np.array_split(doubtful, -(-len(doubtful) // _TESTS_AT_ONCE)):
+    for first in range(0, len(doubtful), _TESTS_AT_ONCE):
+        tests = doubtful[first : first + _TESTS_AT_ONCE]
         if (failed := _fails(errors[tests], counts[tests], rate, risk)).any():
             return int(tests[failed.argmax()])
     return len(counts)
@@ -47,13 +47,13 @@ def _count_passed(errors: Array, counts: Array, rate: float, risk: float) -> int
 
 def _test_order(pairs: ScoredPairs, rate: float, risk: float, start: int | None) -> Array:
     """Return how many of the closest pairs each test takes. It reads no label."""
-    steps = np.array([pairs_needed(errors, rate, risk) for errors in range(MOST_START_ERRORS + 1)])
+    steps = pairs_needed(np.arange(MOST_START_ERRORS + 1), rate, risk)
     if start is None:
         start = steps[steps <= START_SHARE * len(pairs)].max(initial=0)
     start = max(start, steps[0])
-    wanted = np.concatenate([[start], steps[:FRAGILE_ERRORS], np.arange(steps[FRAGILE_ERRORS], len(pairs) + 1)])
-    wanted = wanted[(wanted >= start) & (wanted <= len(pairs))]
-    counts: Array = pairs.cuts[np.searchsorted(pairs.cuts, wanted)]  # a tie is taken whole
+    firsts = np.append(start, steps[: FRAGILE_ERRORS + 1].clip(min=start))
+    places = np.searchsorted(pairs.cuts, firsts)  # a tie is taken whole
+    counts: Array = np.concatenate([pairs.cuts[places[places < len(pairs.cuts)]], pairs.cuts[places[-1] :]])
     return counts[np.diff(counts, prepend=0) > 0]
 
 

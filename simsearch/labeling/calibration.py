@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,9 +64,9 @@ def calibrate(
         raise DataError(f"no row has both a label in column {label!r} and a score in column {score!r}")
     _require_direction(pairs, score, higher_is_closer)
 
-    if isinstance(holdout, Real):
+    if (share := held_share(holdout)) is not None:
         # The bounds need a split that ignores the labels. Best F1 does better with each label split evenly.
-        held = hold_out(pairs.similar if precision is None else np.zeros(len(pairs), bool), held_share(holdout), seed)
+        held = hold_out(pairs.similar if precision is None else np.zeros(len(pairs), bool), share, seed)
         choosing, testing = pairs.take(~held), pairs.take(held)
     else:
         choosing, testing = pairs, ScoredPairs.read(holdout, score, label, higher_is_closer=higher_is_closer)
@@ -98,9 +97,8 @@ def _fraction(option: str, value: object) -> float:
 def _require_direction(pairs: ScoredPairs, score: str, higher_is_closer: bool) -> None:
     """Refuse a distance given as a similarity, or the reverse, by a rank-sum test."""
     others = len(pairs) - pairs.matches
-    sizes = np.diff(pairs.cuts, prepend=0)
-    ranks = np.repeat(pairs.cuts - (sizes - 1) / 2, sizes)
-    excess = ranks[pairs.similar].sum() - pairs.matches * (len(pairs) + 1) / 2
+    tied_ranks = pairs.cuts - (np.diff(pairs.cuts, prepend=0) - 1) / 2
+    excess = (tied_ranks * np.diff(pairs.found[pairs.cuts], prepend=0)).sum() - pairs.matches * (len(pairs) + 1) / 2
     deviation = math.sqrt(pairs.matches * others * (len(pairs) + 1) / 12)
     wholly_reversed = min(pairs.matches, others) > 1 and excess == pairs.matches * others / 2
     if wholly_reversed or excess > REVERSED_DEVIATIONS * deviation:

@@ -1,7 +1,6 @@
 """Learning a measure from labelled pairs."""
 
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ from simsearch.io.cells import as_labels
 from simsearch.kernels.jit import Array
 from simsearch.labeling.models import BilinearModel, Model, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.sampling import held_share, hold_out
-from simsearch.labeling.scored import collect_columns
+from simsearch.labeling.tables import read_columns
 from simsearch.labeling.training import CosineEmbedding, Logistic, Loss, minimise, serial_blas
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
 from simsearch.measures.stored import Learned
@@ -70,10 +69,11 @@ def fit(
     if penalty is not None and finite_number("penalty", penalty) < 0:
         raise OptionError(f"penalty must not be negative; found {penalty!r}")
 
-    tables = [train] if isinstance(holdout, Real) else [train, holdout]
+    share = held_share(holdout)
+    tables = [train] if share is not None else [train, holdout]
     pairs, in_first = _read_pairs(kind, tables, a, b, label)
-    if isinstance(holdout, Real):
-        held, final = hold_out(pairs.similar, held_share(holdout), seed), pairs
+    if share is not None:
+        held, final = hold_out(pairs.similar, share, seed), pairs
     else:
         held, final = ~in_first, pairs.take(in_first)
     if final.similar.all() or not final.similar.any():
@@ -122,7 +122,7 @@ def _read_pairs(kind: type[Model], tables: Sequence[Any], a: str, b: str, label:
     widths: list[int | None] = [None, None]
     parts = []
     for table in tables:
-        frame = collect_columns(table, {a: None, b: None, label: as_labels})
+        frame = read_columns(table, {a: None, b: None, label: as_labels})
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         sides = [
             read_rows(ArrowVectors(f"column {name!r}", frame[name]), metric=kind.metric, width=width)

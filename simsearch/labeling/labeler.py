@@ -1,18 +1,22 @@
 """Two thresholds that turn scores into labels."""
 
 import json
+import math
 import os
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from simsearch.atomic import replacing
 from simsearch.errors import OptionError, StorageError, require_unused
+from simsearch.expr.plan import with_dtypes
 from simsearch.io.cells import as_labels, as_numbers
 from simsearch.labeling.report import Curves, Report, make_report
-from simsearch.labeling.scored import ScoredPairs, as_lazy, collect_columns
+from simsearch.labeling.scored import ScoredPairs, require_scores
+from simsearch.labeling.tables import as_table, read_columns
 from simsearch.options import finite_number
 from simsearch.vectors.labels import read_labels
 
@@ -72,17 +76,31 @@ class Labeler:
     def _reaches(self, score: Any, threshold: Any) -> Any:
         return score >= threshold if self.higher_is_closer else score <= threshold
 
+    def _verdicts(self, scores: Any) -> tuple[Any, Any]:
+        """Return which finite scores, in an array or an expression, are within each threshold. A match comes first."""
+        never = math.inf if self.higher_is_closer else -math.inf
+        accepted = self._reaches(scores, never if self.match is None else self.match)
+        return accepted, self._reaches(-never if self.non_match is None else self.non_match, scores)
+
     def label(self, score: str | pl.Expr = "score") -> pl.Expr:
         """Return a Boolean expression named "label". It is null for review, and for a null, NaN or infinite score."""
-        scores = (pl.col(score) if isinstance(score, str) else score) * 1.0  # keeps a float's precision
-        accepted = pl.lit(False) if self.match is None else self._reaches(scores, self.match)
-        rejected = pl.lit(False) if self.non_match is None else self._reaches(self.non_match, scores)
-        return pl.when(scores.is_finite() & (accepted | rejected)).then(accepted).alias("label")
+        if not isinstance(score, str | pl.Expr):
+            raise OptionError(f"label takes a column's name or a Polars expression; found {type(score).__name__}")
+        return with_dtypes([pl.col(score) if isinstance(score, str) else score], self._label_typed).alias("label")
+
+    def _label_typed(self, inputs: list[pl.Expr], named: list[tuple[str, pl.DataType]]) -> pl.Expr:
+        [scores], [(name, dtype)] = inputs, named
+        require_scores(name, dtype)
+        scores = scores if dtype.is_float() else scores.cast(pl.Float64)
+        accepted, rejected = self._verdicts(scores)
+        is_finite = scores.is_between(-math.inf, math.inf, "none")  # several times as fast as `is_finite`
+        return pl.when(is_finite & (accepted | rejected)).then(accepted)
 
     def report_on(self, pairs: ScoredPairs) -> Report:
         scores = pairs.closeness if self.higher_is_closer else -pairs.closeness
-        labels = pl.DataFrame({"score": scores}).select(self.label()).to_series()
-        return make_report(pairs, scores, labels.fill_null(False).to_numpy(), (~labels).fill_null(False).to_numpy())
+        with np.errstate(over="ignore"):  # a threshold is rounded to the scores' type
+            accepted, rejected = self._verdicts(scores)
+        return make_report(pairs, scores, accepted, rejected & ~accepted)
 
     def evaluate(self, scored: Any, score: str = "score", label: str = "label") -> Report:
         """Report on other scored, labelled pairs."""
@@ -95,8 +113,8 @@ class Labeler:
 
         The new column says how far each score is past the threshold, and the furthest come first.
         """
-        table = as_lazy(scored)
-        frame = collect_columns(table, dict.fromkeys(table.collect_schema()) | {score: as_numbers, label: as_labels})
+        table = as_table(scored)
+        frame = read_columns(table, dict.fromkeys(table.collect_schema()) | {score: as_numbers, label: as_labels})
         require_unused([output], frame.columns, "choose another with output=")
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         ours = self.label(score)

@@ -60,13 +60,13 @@ class Pairs:
     def _spectrum(self) -> tuple[Array, Array]:
         moments = sum(side.records.T @ side.records for side in (self.a, self.b))
         strengths, directions = np.linalg.eigh(np.asarray(moments, np.float64))
-        return np.maximum(strengths / strengths.mean(), 0), directions
+        return np.maximum(strengths / (strengths.mean() or 1), 0), directions
 
     def whitening(self, damping: float) -> Array:
         """Return a matrix that shrinks the directions the records share, so that their details count for more."""
         strengths, directions = self._spectrum
         gains = (strengths + damping) ** -WHITENING_POWER
-        gains /= np.sqrt(np.mean(strengths * gains**2))  # keeps the records' mean square length
+        gains /= np.sqrt(np.mean(strengths * gains**2)) or 1  # keeps the records' mean square length
         matrix: Array = ((directions * gains) @ directions.T).astype(self.a.records.dtype)
         return matrix
 

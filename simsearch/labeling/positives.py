@@ -15,7 +15,7 @@ from simsearch.io.cells import as_labels, as_type
 from simsearch.kernels.jit import Array
 from simsearch.labeling.band import exact_scores
 from simsearch.labeling.negatives import Anchors, Known, text_keys
-from simsearch.labeling.scored import as_lazy, collect_columns
+from simsearch.labeling.tables import as_table, read_columns
 from simsearch.pairing.matching import Best
 from simsearch.pairing.sides import Side, read_ids
 from simsearch.search.copies import first_copies
@@ -70,10 +70,10 @@ def _rows_of(wanted: pl.Series, records: Records) -> Array:
     return rows.to_numpy().astype(np.int64)
 
 
-def _refuse_non_matches(positives: pl.LazyFrame) -> None:
+def _refuse_non_matches(positives: pl.DataFrame | pl.LazyFrame) -> None:
     """Labelled pairs are easily given in place of positives, and would be trained on as matches."""
     try:
-        labels = as_labels(positives.select("label").collect().to_series())
+        labels = read_columns(positives, {"label": as_labels}).to_series()
         similar, labelled = read_labels("column 'label'", labels)
     except SimsearchError:  # it holds something else, such as classes
         return
@@ -139,7 +139,7 @@ class ListedPositives(Positives):
         self, anchors: Records, corpus: Records, copy_threshold: float, table: Any, columns: tuple[str, str] | None
     ) -> None:
         super().__init__(anchors, corpus, copy_threshold)
-        table = as_lazy(table)
+        table = as_table(table)
         names = table.collect_schema().names()
         if columns is None:
             own_names = str(anchors.id), str(corpus.id)
@@ -151,7 +151,7 @@ class ListedPositives(Positives):
             name: partial(as_type, side.ids.dtype) for name, side in zip(columns, (anchors, corpus), strict=True)
         }
         try:
-            frame = collect_columns(table, readers)
+            frame = read_columns(table, readers)
         except SchemaError as error:
             raise SchemaError(f"in the positives, {error}. Name the two id columns with positive_columns") from None
         pairs = {"owner": _rows_of(frame[columns[0]], anchors), "row": _rows_of(frame[columns[1]], corpus)}

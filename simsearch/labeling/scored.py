@@ -1,7 +1,5 @@
 """Scored, labelled pairs, ranked from the closest to the furthest."""
 
-import os
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,30 +7,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from simsearch.errors import SchemaError, require_columns
+from simsearch.errors import SchemaError
 from simsearch.io.cells import as_labels, as_numbers
-from simsearch.io.read import scan
 from simsearch.kernels.jit import Array
+from simsearch.labeling.tables import read_columns
 from simsearch.search.rows import report_undefined
 from simsearch.vectors.labels import read_labels
 
 
-def as_lazy(data: Any) -> pl.LazyFrame:
-    if isinstance(data, pl.DataFrame | pl.LazyFrame):
-        return data.lazy()
-    if isinstance(data, str | os.PathLike):
-        return scan(data)
-    if not hasattr(data, "__arrow_c_stream__"):
-        raise SchemaError(f"expected a Polars frame, a path or a table that exports Arrow; found {type(data).__name__}")
-    return pl.DataFrame(data).lazy()
-
-
-def collect_columns(data: Any, readers: Mapping[str, Callable[[pl.Series], pl.Series] | None]) -> pl.DataFrame:
-    """Return the named columns. The cells of a CSV file are text, so the columns go through their readers."""
-    lazy = as_lazy(data)
-    require_columns(readers, lazy.collect_schema().names())
-    frame = lazy.select(pl.selectors.by_name(*readers)).collect()
-    return frame.with_columns(read(frame[name]) for name, read in readers.items() if read)
+def require_scores(name: str, dtype: pl.DataType) -> None:
+    if not dtype.is_numeric() and dtype != pl.Null:
+        remedy = "; cast it, such as to pl.Float64" * (dtype == pl.String)
+        raise SchemaError(f"column {name!r} should hold scores (numbers); found {dtype}{remedy}")
 
 
 @dataclass(frozen=True)
@@ -43,25 +29,31 @@ class ScoredPairs:
     similar: Array
 
     @classmethod
+    def ranked(cls, closeness: Array, similar: Array) -> "ScoredPairs":
+        """Sorting each label's scores and merging the two runs is several times as fast as one `argsort`."""
+        runs = [np.sort(-closeness.compress(chosen)) for chosen in (similar, ~similar)]
+        distances = np.concatenate(runs)
+        order = np.argsort(distances, kind="stable")
+        return cls(-distances[order], order < len(runs[0]))
+
+    @classmethod
     def read(cls, data: Any, score: str, label: str, *, higher_is_closer: bool) -> "ScoredPairs":
         """Leave out unlabelled pairs, and those whose score is undefined."""
-        frame = collect_columns(data, {score: as_numbers, label: as_labels})
+        frame = read_columns(data, {score: as_numbers, label: as_labels})
         column = frame[score]
-        if not column.dtype.is_numeric():
-            raise SchemaError(f"column {score!r} should hold scores (numbers); found {column.dtype}")
+        require_scores(score, column.dtype)
         scores = (column if column.dtype.is_float() else column.cast(pl.Float64)).to_numpy()
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         usable = labelled & np.isfinite(scores)
         report_undefined(f"column {score!r}", int(labelled.sum() - usable.sum()))
-        closeness = scores[usable] if higher_is_closer else -scores[usable]
-        order = np.argsort(-closeness, kind="stable")
-        return cls(closeness[order], similar[usable][order])
+        return cls.ranked((scores if higher_is_closer else -scores)[usable], similar[usable])
 
     def __len__(self) -> int:
         return len(self.closeness)
 
     def take(self, mask: Array) -> "ScoredPairs":
-        return ScoredPairs(self.closeness[mask], self.similar[mask])
+        rows = np.flatnonzero(mask)
+        return ScoredPairs(self.closeness[rows], self.similar[rows])
 
     @cached_property
     def matches(self) -> int:

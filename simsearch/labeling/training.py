@@ -61,8 +61,7 @@ class Logistic:
 
     def merit(self, scores: Array, similar: Array, offset: float) -> tuple[float, ...]:
         """Judge the ranking, since `calibrate` chooses the threshold afterwards. The loss settles a tie."""
-        order = np.argsort(-scores)
-        ranking = ScoredPairs(scores[order], similar[order]).average_precision() or 0.0
+        ranking = ScoredPairs.ranked(scores, similar).average_precision() or 0.0
         return ranking, -self(scores, similar, offset)[0]
 
 

@@ -23,7 +23,7 @@ from simsearch.measures.learned import Projection
 from simsearch.measures.plain import Cosine
 from simsearch.pairing.components import component_partners
 from simsearch.pairing.greedy import Partners, greedy_partners
-from simsearch.pairing.indexed import History, history_matches
+from simsearch.pairing.indexed import History, history_matches, load_if_index
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.sides import Side, ids_at, open_side, read_ids
 from simsearch.search.run import cosine_threshold
@@ -37,7 +37,8 @@ def _priority(table: Table, names: list[str], descending: bool | Sequence[bool])
         require_plain(name, table.schema[name])
     if np.shape(descending) not in ((), (len(names),)):
         raise OptionError(f"descending should be one flag, or one for each column of order_by; found {descending!r}")
-    keys = pl.DataFrame([as_sort_key(column).alias(str(place)) for place, column in enumerate(table.read(names))])
+    frame = table.read(list(dict.fromkeys(names)))
+    keys = pl.DataFrame({str(place): as_sort_key(frame[name]) for place, name in enumerate(names)})
     flags = np.full(len(names), descending, bool).tolist()
     order = pl.arg_sort_by(keys.columns, descending=flags, nulls_last=True, maintain_order=True)
     return keys.fill_nan(None).select(order).to_series().to_numpy().astype(np.int64)
@@ -90,7 +91,7 @@ def dedupe(
     order_by: Columns = None,
     descending: bool | Sequence[bool] = False,
     components: bool = False,
-    against: Index | None = None,
+    against: Index | PathLike | None = None,
     against_by: Columns = None,
     measure: Measure | None = None,
     recall: float = 1.0,
@@ -109,8 +110,9 @@ def dedupe(
 
     order_by: rows that sort first survive, rather than those that come first.
     components: group all rows that a chain of matches connects, and keep the first of each group.
-    against: an index of earlier rows, which count as kept. Its rows that have an id of this batch are ignored, so the
-        answer stays the same once the batch has been added to it. `against_by` names its keys, if they differ.
+    against: an index of earlier rows, which count as kept, or its path. Its rows that have an id of this batch are
+        ignored, so the answer stays the same once the batch has been added to it.
+    against_by: the index's keys, if their names differ from `by`.
     measure: a `Projection` to apply first.
 
     >>> import simsearch as ss
@@ -137,7 +139,7 @@ def dedupe(
         if against is None:
             ids = read_ids(side.table, id)
         else:
-            ids, history = history_matches(job, side, id, against, against_by, threshold)
+            ids, history = history_matches(job, side, id, load_if_index(against), against_by, threshold)
             dropped = history.scores > -np.inf
 
         order = None

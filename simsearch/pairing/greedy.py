@@ -40,7 +40,7 @@ def _kept_among(rows: Loaded, threshold: float, recall: float) -> Array:
     except LimitError:
         pass
     else:
-        flags = bytearray([True]) * count
+        flags = bytearray(rows.rows.defined)
         for later, earlier in zip(hits.query.tolist(), hits.row.tolist(), strict=True):
             if flags[earlier]:
                 flags[later] = False
@@ -51,6 +51,7 @@ def _kept_among(rows: Loaded, threshold: float, recall: float) -> Array:
     kept[first] = _kept_among(rows.take(first), threshold, recall)
     covered = rows.take(np.flatnonzero(kept)).search(rows.take(second), k=1, threshold=threshold, recall=recall)
     second = np.delete(second, covered.query)
+    second = second[rows.rows.defined[second]]
     kept[second] = _kept_among(rows.take(second), threshold, recall)
     return kept
 
@@ -58,11 +59,8 @@ def _kept_among(rows: Loaded, threshold: float, recall: float) -> Array:
 def _settle(block: VectorBlock, covered: Array, threshold: float, recall: float) -> Part:
     """Decide the rows that no earlier block has `covered`, and give each duplicate its best partner in this block."""
     rows = block.load()
-    originals = rows.first_copies()
-    contenders = np.flatnonzero((originals == np.arange(len(rows))) & ~covered)
-    kept = contenders[_kept_among(rows.take(contenders), threshold, recall)]
-    is_kept = np.zeros(len(rows), bool)
-    is_kept[kept] = True
+    originals = rows.originals(threshold)
+    is_kept = _kept_among(rows.only((originals == np.arange(len(rows))) & ~covered), threshold, recall)
 
     # Nothing beats the row that another is a copy of.
     copies = np.flatnonzero((originals >= 0) & ~is_kept & is_kept[originals])

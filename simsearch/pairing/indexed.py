@@ -1,13 +1,16 @@
 """An `Index` as the right side of a join, or as the history of a dedupe. It is searched where it lives."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from simsearch.errors import LimitError, OptionError, SchemaError, require_columns
+from simsearch.index.files import MANIFEST
 from simsearch.index.index import Index
 from simsearch.index.keys import common_type
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
@@ -24,6 +27,11 @@ from simsearch.pairing.sides import Side, VectorBlock, check_keys, check_sides, 
 from simsearch.search.hits import Hits
 
 _LENGTH_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
+
+
+def load_if_index(data: Any) -> Any:
+    is_saved = isinstance(data, str | os.PathLike) and os.path.isfile(Path(os.path.expanduser(data), MANIFEST))
+    return Index.load(data, mmap=True) if is_saved else data
 
 
 def index_columns(snapshot: Snapshot) -> FrameTable:
@@ -94,11 +102,11 @@ class History(NamedTuple):
 
 
 def history_matches(
-    job: Job, side: Side, id: str | None, index: Index, by: Columns, threshold: float
+    job: Job, side: Side, id: str | None, index: object, by: Columns, threshold: float
 ) -> tuple[pl.Series, History]:
     """Return the batch's ids, in a type that also holds the index's, and its matches among the index's other rows."""
     if not isinstance(index, Index):
-        raise OptionError(f"against should be an Index; found {type(index).__name__}")
+        raise OptionError(f"against should be an Index, or the path of a saved one; found {index!r:.80}")
     if index.id is None:
         raise OptionError("against needs an index built with id=, to tell its rows from those of the batch")
     if index.metric != "cosine":

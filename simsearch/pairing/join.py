@@ -14,11 +14,11 @@ from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.tables import Columns, Table, column_list
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
-from simsearch.pairing.indexed import index_columns, index_frame, index_matches, require_lengths
+from simsearch.pairing.indexed import index_columns, index_frame, index_matches, load_if_index, require_lengths
 from simsearch.pairing.layout import How, Layout, Naming
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.matching import Wanted
-from simsearch.pairing.ranking import Ranking, ranked_matches
+from simsearch.pairing.ranking import Ranking, mutual_matches, ranked_matches
 from simsearch.pairing.sides import check_sides, open_side
 
 DEFAULT_K = 5
@@ -61,9 +61,9 @@ def join(
 ) -> Any:
     """Match each left row with its best `k` right rows, with all that reach `threshold`, or with the best that do.
 
-    Either side is a frame, a lazy frame, Arrow data, a matrix or a path; the right one may also be an `Index`, which
-    `where` can filter. The result has both sides' columns, `score` and `rank`, in the order of the left rows and then
-    best first. With `out` it is written there, and the number of rows is returned.
+    Either side is a frame, a lazy frame, Arrow data, a matrix or a path; the right one may also be an `Index` or the
+    path of one, which `where` can filter. The result has both sides' columns, `score` and `rank`, in the order of the
+    left rows and then best first. With `out` it is written there, and the number of rows is returned.
 
     k: 5 by default; 1 with `mutual`; no limit with `threshold`.
     by: compare only rows whose keys are equal, and not null.
@@ -85,7 +85,7 @@ def join(
     if len(left_keys) != len(right_keys):
         raise OptionError(f"both sides need as many `by` columns; found {left_keys} and {right_keys}")
     left_on, right_on = _per_side("on", on, left_on, right_on)
-    preferred = None
+    preferred, right = None, load_if_index(right)
     if isinstance(right, Index):
         own_measure = Dot() if right.metric == "dot" else Cosine()
         measure, preferred = own_measure if measure is None else measure, right.on
@@ -98,6 +98,8 @@ def join(
         limit = PairLimit(None)
         if not mutual:
             ranking = replace(ranking, k=1, candidates=None if ranking.reranker is None else ranking.depth)
+    if not isinstance(suffix, str):
+        raise OptionError(f"suffix should be text; found {suffix!r}")
     naming = Naming(how, vectors, suffix, score, rank)
 
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
@@ -113,13 +115,12 @@ def join(
             found = index_matches(job, queries, snapshot, wanted, limit, snapshot.passing(where), right_keys)
         else:
             reading["hits_per_row"] = ranking.depth if mutual else None
-            if right is left and right_on == left_on:  # a stream can be read only once
-                right = queries.table
+            right = queries.again(left, right_on) if right is left else right
             corpus = open_side(job, right, right_on, by=right_keys, name="right", whole=recall < 1, **reading)
             sides.append(corpus)
             check_sides(queries, corpus)
             table, right_on = corpus.table, corpus.on
-            found = ranked_matches(job, queries, corpus, ranking, limit)
+            found = (mutual_matches if mutual else ranked_matches)(job, queries, corpus, ranking, limit)
         layout = Layout(naming, queries, table, right_on, right_keys)
         most_bytes = None if out is None else job.memory // _WRITTEN_SHARE
         reported = ((block, hits._replace(score=ranking.signed(hits.score))) for block, hits in found)

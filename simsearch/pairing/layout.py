@@ -63,13 +63,14 @@ class Layout:
             numbers = [pl.Series(ROW, rows + block.start)] if self._left_row else []
             return numbers + (left[rows].get_columns() if self._left else [])
 
-        unmatched = np.flatnonzero(np.bincount(hits.query, minlength=len(block)) == 0) if how != "inner" else None
+        has_match = np.zeros(len(block), bool)
+        has_match[hits.query] = True
         if how in ("semi", "anti"):
-            yield frame_of(left_part(unmatched if how == "anti" else np.unique(hits.query)))  # type: ignore[arg-type]
+            yield frame_of(left_part(np.flatnonzero(has_match == (how == "semi"))))
             return
 
         queries, places = hits.query, None  # for each row of the result: its left row, and its hit or -1
-        if unmatched is not None and len(unmatched):
+        if how == "left" and len(unmatched := np.flatnonzero(~has_match)):
             before = np.searchsorted(hits.query, unmatched)
             queries, places = np.insert(queries, before, unmatched), np.insert(np.arange(len(queries)), before, -1)
         ranks = [] if self._naming.rank is None else [hits.ranks()]

@@ -31,18 +31,15 @@ class Wanted:
 
 
 def _among_distinct(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | None) -> Hits:
-    originals = queries.first_copies()
-    query_rows = np.flatnonzero(originals == np.arange(len(queries)))
-    distinct = queries.take(query_rows)
-    search: dict[str, Any] = {"threshold": wanted.threshold, "recall": wanted.recall, "max_hits": max_hits}
+    assert wanted.threshold is not None
+    options: dict[str, Any] = {"threshold": wanted.threshold, "recall": wanted.recall, "max_hits": max_hits}
+    originals, everyone = queries.originals(wanted.threshold), np.arange(len(queries))
+    distinct = queries.only(originals == everyone)
     if corpus is not queries:
-        corpus_rows = np.flatnonzero(corpus.first_copies() == np.arange(len(corpus)))
-        hits = corpus.take(corpus_rows).search(distinct, **search)
-        return Hits(query_rows[hits.query], corpus_rows[hits.row], hits.score)
-    hits = distinct.search(distinct, before=np.arange(len(distinct)), **search)
-    copies = np.flatnonzero((originals >= 0) & (originals != np.arange(len(queries))))
-    copy_hits = Hits(copies, originals[copies], np.ones(len(copies), np.float32))
-    return merge([Hits(query_rows[hits.query], query_rows[hits.row], hits.score), copy_hits], len(queries), None)
+        return corpus.only(corpus.originals(wanted.threshold) == np.arange(len(corpus))).search(distinct, **options)
+    copies = np.flatnonzero((originals >= 0) & (originals != everyone))
+    hits = distinct.search(distinct, before=everyone, **options)
+    return merge([hits, Hits(copies, originals[copies], np.ones(len(copies), np.float32))], len(queries), None)
 
 
 def _search(queries: Loaded, corpus: Loaded, wanted: Wanted, max_hits: int | None, **rules: Any) -> Hits:

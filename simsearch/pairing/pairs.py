@@ -20,19 +20,21 @@ from simsearch.pairing.sides import VectorBlock, ids_at, open_side, read_ids
 from simsearch.search.hits import Hits
 
 
-def _unordered(block: VectorBlock, hits: Hits) -> pl.DataFrame:
-    rows = hits.query + block.start
-    return pl.DataFrame({"cost": -hits.score, "a": np.minimum(rows, hits.row), "b": np.maximum(rows, hits.row)})
+def _unordered(block: VectorBlock, hits: Hits, table_rows: int) -> pl.DataFrame:
+    ends = hits.query + block.start, hits.row
+    a, b = (end(*ends).astype(np.min_scalar_type(table_rows)) for end in (np.minimum, np.maximum))  # sorts faster
+    return pl.DataFrame({"cost": -hits.score, "a": a, "b": b})
 
 
-def _each_once(frames: Iterable[pl.DataFrame], limit: PairLimit) -> Iterator[pl.DataFrame]:
-    """Drop the second of a pair that both its rows found. They have one score, so sorting made them neighbours."""
+def _each_once(frames: Iterable[pl.DataFrame], mutual: bool, limit: PairLimit) -> Iterator[pl.DataFrame]:
+    """A pair that both its rows found has one score, so sorting made the two neighbours. Keep one of them."""
     for frame in frames:
         a, b = frame["a"].to_numpy(), frame["b"].to_numpy()
-        is_new = np.ones(len(a), bool)
-        is_new[1:] = (a[1:] != a[:-1]) | (b[1:] != b[:-1])
-        limit.add(int(is_new.sum()))
-        yield frame.filter(is_new)
+        is_second = np.zeros(len(a), bool)
+        is_second[1:] = (a[1:] == a[:-1]) & (b[1:] == b[:-1])
+        kept = frame[np.flatnonzero(is_second == mutual)]
+        limit.add(kept.height)
+        yield kept
 
 
 def pairs(
@@ -68,7 +70,7 @@ def pairs(
     ranking = Ranking.checked(k, threshold, recall, mutual, measure, candidates)
     if ranking.k is None and threshold is None:
         raise OptionError("pairs needs k, threshold or both")
-    extra = column_list("columns", columns)
+    extra = list(dict.fromkeys(column_list("columns", columns)))
     names = ["id_a", "id_b"]
     for name in extra:
         require_unused([f"{name}_a"], names, "leave it out of columns, or rename it")
@@ -82,19 +84,19 @@ def pairs(
         require_columns(extra, side.table.schema)
         ids = read_ids(side.table, id)
         is_half = ranking.depth is None  # a threshold alone needs only half of the comparisons
-        limit = PairLimit(max_pairs, slack=1 if is_half else 2)
+        limit = PairLimit(None if mutual else max_pairs, slack=1 if is_half else 2)
         found = ranked_matches(job, side, side.twin(), ranking, limit, "earlier" if is_half else "others")
-        ordered = sorted_frames(job, (_unordered(block, hits) for block, hits in found), ["cost", "a", "b"])
+        ordered = sorted_frames(job, (_unordered(*each, side.table.rows) for each in found), ["cost", "a", "b"])
 
         def named(frame: pl.DataFrame) -> pl.DataFrame:
-            rows = np.concatenate([frame["a"].to_numpy(), frame["b"].to_numpy()])
+            rows = np.concatenate([frame["a"].to_numpy(), frame["b"].to_numpy()], dtype=np.int64)
             both = [ids_at(ids, rows), *side.table.take(rows, extra)]
             halves = (half for column in both for half in (column[: frame.height], column[frame.height :]))
             scores = pl.Series(ranking.signed(-frame["cost"].to_numpy()))
             return pl.DataFrame([*map(pl.Series.alias, halves, names), scores.alias(score)])
 
         most_rows = max(1, job.memory // (16 * max(1, side.table.row_bytes))) if extra and out else 1 << 62
-        unique = ordered if is_half else _each_once(ordered, PairLimit(max_pairs))
+        unique = ordered if is_half else _each_once(ordered, ranking.mutual, PairLimit(max_pairs))
         parts = (frame.slice(start, most_rows) for frame in unique for start in range(0, frame.height or 1, most_rows))
         result = job.deliver(map(named, parts))
         side.report_undefined()

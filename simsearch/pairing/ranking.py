@@ -24,6 +24,7 @@ from simsearch.search.training import check_recall
 from simsearch.vectors.arrow import ArrowVectors
 
 LEAST_CANDIDATES, CANDIDATES_PER_MATCH = 100, 10
+_SPARE_CANDIDATES = 16
 _RESCORED_BYTES = 1 << 20
 
 
@@ -73,6 +74,8 @@ class Ranking:
         """Return how many hits the search keeps for each row."""
         if self.reranker is None:
             return self.k
+        if self.k and isinstance(self.reranker, Euclidean):  # the search has its order already, but for rounding
+            return self.candidates or 2 * self.k + _SPARE_CANDIDATES
         return self.candidates or max(LEAST_CANDIDATES, CANDIDATES_PER_MATCH * (self.k or 0))
 
     def signed(self, scores: Array) -> Array:
@@ -92,7 +95,7 @@ def _rescored(measure: Measure, left: Side, block: VectorBlock, right: Side, hit
 
     def fill(corpus: Array, places: Array, rows: Array, span: tuple[int, int]) -> None:
         at = places[slice(*span)]
-        a, b = queries[hits.query[at]], corpus[rows[slice(*span)]]
+        a, b = queries.take(hits.query[at], axis=0), corpus.take(rows[slice(*span)], axis=0)
         for operands, chosen in (((a, b), ~swapped[at]), ((b, a), swapped[at])):
             if chosen.any():
                 with np.errstate(over="ignore"):
@@ -119,9 +122,11 @@ def _reranked(ranking: Ranking, hits: Hits, scores: Array, corpus_rows: int) -> 
     return best(Hits(query, row, scores), int(hits.query[-1]) + 1, ranking.k)
 
 
-def _one_way(
-    job: Job, left: Side, right: Side, ranking: Ranking, scope: Scope, limit: PairLimit, *, backward: bool = False
+def ranked_matches(
+    job: Job, left: Side, right: Side, ranking: Ranking, limit: PairLimit, scope: Scope = "any", backward: bool = False
 ) -> Iterator[tuple[VectorBlock, Hits]]:
+    """Like `matches`, under a ranking but for its `mutual`. Scores are `ranking.signed`."""
+    job.depends_on(replace(ranking, reranker=None), ranking.depth, ranking.reranker is None, scope)
     stage = "backward" if backward else "search"
     depth = None if ranking.depth is None else max(1, min(ranking.depth, right.table.rows))
     if ranking.reranker is None:
@@ -137,22 +142,16 @@ def _one_way(
         yield block, hits
 
 
-def ranked_matches(
-    job: Job, left: Side, right: Side, ranking: Ranking, limit: PairLimit, scope: Scope = "any"
+def mutual_matches(
+    job: Job, left: Side, right: Side, ranking: Ranking, limit: PairLimit
 ) -> Iterator[tuple[VectorBlock, Hits]]:
-    """Like `matches`, under a ranking. Scores are `ranking.signed`."""
-    job.depends_on(replace(ranking, reranker=None), ranking.depth, ranking.reranker is None, scope)
-    if not ranking.mutual:
-        yield from _one_way(job, left, right, ranking, scope, limit)
-        return
-
-    # A pair is mutual if it is no worse than the last of the right row's own best.
+    """Keep those of the `ranked_matches` that are no worse than the last of the right row's own best."""
     last_scores = np.full(right.table.rows, np.inf, np.float32)
     last_rows = np.full(right.table.rows, -1, np.int64)
-    for block, hits in _one_way(job, right, left, ranking, scope, PairLimit(None), backward=True):
+    for block, hits in ranked_matches(job, right, left, ranking, PairLimit(None), backward=True):
         last = hits.take(np.diff(hits.query, append=-1) != 0)
         last_scores[last.query + block.start], last_rows[last.query + block.start] = last.score, last.row
-    for block, hits in _one_way(job, left, right, ranking, scope, PairLimit(None)):
+    for block, hits in ranked_matches(job, left, right, ranking, PairLimit(None)):
         bar, is_early_enough = last_scores[hits.row], hits.query + block.start <= last_rows[hits.row]
         mutual = hits.take((hits.score > bar) | ((hits.score == bar) & is_early_enough))
         limit.add(len(mutual.query))

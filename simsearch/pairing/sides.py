@@ -1,5 +1,6 @@
 """A table whose vectors are read a block at a time, ready to be searched."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -47,7 +48,9 @@ class Reading:
         name = f"column {self.on!r}"
         vectors: Vectors = ArrowVectors(name, column)
         if self.metric == "distance":
-            return distance.as_corpus(name, read_rows(vectors, metric="dot", width=self.width, first_row=first_row))
+            rows = read_rows(vectors, metric="dot", width=self.width, first_row=first_row)
+            distance.require_short(name, rows)
+            return rows
         if self.projection is None:
             return read_rows(vectors, metric=self.metric, width=self.width, first_row=first_row)
         mapping = self.projection.project
@@ -55,8 +58,8 @@ class Reading:
         return read_rows(ArrayVectors(name, projected), metric=self.metric)
 
     def load(self, frame: pl.DataFrame, first_row: int) -> Loaded:
-        keys = pl.DataFrame([frame[name].alias(str(place)) for place, name in enumerate(self.keys)])
-        return Loaded(self.rows(frame[self.on], first_row), keys if self.keys else None, self.metric == "distance")
+        keys = pl.DataFrame({str(at): frame[name] for at, name in enumerate(self.keys)}) if self.keys else None
+        return Loaded(self.rows(frame[self.on], first_row), keys, self.metric == "distance")
 
 
 class _Latest:
@@ -110,6 +113,13 @@ class Side:
         """Return this side again, to be searched against itself without the two evicting each other's block."""
         latest = _Latest()
         return replace(self, blocks=[replace(block, latest=latest) for block in self.blocks])
+
+    def again(self, data: Any, on: str | None) -> Any:
+        """Return what to open for another side with the same `data`.
+
+        A stream can be read only once, while a file's text cells were read as vectors only in this side's column.
+        """
+        return data if isinstance(data, str | os.PathLike) and on not in (None, self.on) else self.table
 
     def take(self, rows: Array) -> Rows:
         return self.reading.rows(self.table.take(rows, [self.on]).to_series())
@@ -169,7 +179,8 @@ def open_side(
 
     vector_bytes = reading.width * column_type.dtype.itemsize
     stored_bytes = 0 if table.in_memory else 2 * vector_bytes  # encoded and decoded
-    searched_bytes = 4 * (3 * reading.width if projection is None else 4 * projection.weight.shape[1])
+    searched_width = reading.width if projection is None else projection.weight.shape[1]
+    searched_bytes = 4 * searched_width * (3 if projection is None and metric != "distance" else 4)
     hit_bytes = min(hits_per_row or 1, _MOST_RESERVED_HITS) * _HIT_BYTES + max(0, table.row_bytes - vector_bytes)
     most_rows = table.rows if whole and table.in_memory else job.memory // (stored_bytes + searched_bytes + hit_bytes)
     job.depends_on(on, keys, metric, None if projection is None else projection.state_dict())

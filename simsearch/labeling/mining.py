@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,19 +11,21 @@ from simsearch.errors import OptionError, require_choice
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
-from simsearch.kernels.jit import Array
-from simsearch.labeling.negatives import Anchors, Hunt, Known
-from simsearch.labeling.positives import ClassPositives, ListedPositives, Positives, Records
+from simsearch.labeling.classes import ClassPositives
+from simsearch.labeling.criteria import Bounds, Choice
+from simsearch.labeling.listed import ListedPositives, read_pairs
+from simsearch.labeling.negatives import Hunt
+from simsearch.labeling.positives import Positives
+from simsearch.labeling.records import Anchors, Records
 from simsearch.labeling.tuples import as_pairs, as_triplets
 from simsearch.measures.learned import Projection
-from simsearch.options import finite_number, whole_number
+from simsearch.options import finite_number
 from simsearch.pairing.sides import check_sides, open_side
 from simsearch.progress import progress
-from simsearch.search.hits import Hits, merge
+from simsearch.search.hits import Hits
 from simsearch.search.training import check_recall
 
 COPY_THRESHOLD = 0.999999  # a cosine of 1, within its stated error
-_HELD_SHARE = 16  # of the memory budget, for the positives' vectors; reading them makes a few copies
 _NAMED_ANCHORS = 5
 
 
@@ -88,8 +89,10 @@ def mine_negatives(
     [('q', 'a', 'b'), ('q', 'a', 'c')]
     """
     require_choice("output", output, ("triplets", "pairs"))
-    choice = _Choice(n, skip, n if sample_from is None else sample_from, seed)
-    bounds = _Bounds(min_score, max_score, margin, relative_margin, copy_threshold)
+    choice = Choice(n, skip, n if sample_from is None else sample_from, seed)
+    bounds = Bounds(min_score, max_score, margin, relative_margin)
+    if not 0 < finite_number("copy_threshold", copy_threshold) <= 1:
+        raise OptionError(f"copy_threshold must be above 0 and at most 1; found {copy_threshold!r}")
     recall = check_recall(recall)
     if measure is not None and not isinstance(measure, Projection):
         raise OptionError(f"measure must be a Projection, since no other can be searched; found {measure!r}")
@@ -100,156 +103,59 @@ def mine_negatives(
                 f"both sides need a {option} column: give {option}=, or anchor_{option} and corpus_{option}"
             )
     if any(labels) == (positives is not None):
-        raise OptionError("give either a table of positives or a class column as label=, and not both")
+        raise OptionError("give either a table as positives= or a class column as label=, and not both")
 
     with Job("mine_negatives", out=out, memory=memory) as job:
         left = open_side(job, anchors, anchor_on or on, measure=measure, name="anchors", hits_per_row=2 * choice.depth)
-        if corpus is None or (corpus is anchors and anchor_on == corpus_on):
-            corpus, on = left.table, on or left.on
-        right = open_side(job, corpus, corpus_on or on, measure=measure, name="corpus")
+        corpus_on = corpus_on or on
+        if corpus is None or corpus is anchors:
+            corpus, corpus_on = left.again(anchors, corpus_on), corpus_on or left.on
+        right = open_side(job, corpus, corpus_on, measure=measure, name="corpus")
         check_sides(left, right)
         sides = (
             Records(left, anchor_id or id, labels[0], texts[0]),
             Records(right, corpus_id or id, labels[1], texts[1]),
         )
-        source: Positives = (
-            ClassPositives(*sides, copy_threshold)
-            if positives is None
-            else ListedPositives(*sides, copy_threshold, positives, positive_columns)
-        )
-        miner = _Miner(source, choice, bounds, recall, job.memory)
+        source: Positives
+        if positives is None:
+            source = ClassPositives(*sides, copy_threshold, job.memory)
+        else:
+            listed = read_pairs(positives, positive_columns, *sides)
+            source = ListedPositives(*sides, copy_threshold, job.memory, *listed)
+        miner = _Miner(source, choice, bounds, recall)
         shape = as_triplets if output == "triplets" else as_pairs
         result = job.deliver(shape(*sides, *found, details=details) for found in miner.batches())
     miner.report()
     return result
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """Which of an anchor's ranked negatives are returned."""
-
-    n: int
-    skip: int
-    pool: int
-    seed: int
-
-    def __post_init__(self) -> None:
-        whole_number("sample_from", self.pool, least=whole_number("n", self.n))
-        whole_number("skip", self.skip, least=0)
-        whole_number("seed", self.seed, least=0)
-
-    @property
-    def depth(self) -> int:
-        return self.skip + self.pool
-
-    def apply(self, hits: Hits) -> Hits:
-        hits = hits.take(hits.ranks() > self.skip)
-        if self.pool == self.n:
-            return hits
-        order = np.lexsort((self._lots(hits), hits.query))
-        return hits.take(np.sort(order[hits.ranks() <= self.n]))
-
-    def _lots(self, hits: Hits) -> Array:
-        """Return a random number per hit that depends on nothing but its rows and the seed (SplitMix64's mixer)."""
-        lots: Array = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
-        for rows in (hits.query, hits.row):
-            lots = lots + rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-            for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-                lots = (lots ^ (lots >> np.uint64(shift))) * np.uint64(factor)
-        return lots
-
-
-@dataclass(frozen=True)
-class _Bounds:
-    """The scores that a negative may have."""
-
-    min_score: float | None
-    max_score: float | None
-    margin: float | None
-    relative_margin: float | None
-    copy_threshold: float
-
-    def __post_init__(self) -> None:
-        for option, value in vars(self).items():
-            if value is not None:
-                finite_number(option, value)
-        if not 0 < finite_number("copy_threshold", self.copy_threshold) <= 1:
-            raise OptionError(f"copy_threshold must be above 0 and at most 1; found {self.copy_threshold!r}")
-        if self.min_score is not None and self.max_score is not None and self.min_score > self.max_score:
-            raise OptionError(f"min_score ({self.min_score}) is above max_score ({self.max_score})")
-
-    @property
-    def floor(self) -> float:
-        return -np.inf if self.min_score is None else float(np.clip(self.min_score, -2, 2))
-
-    def ceilings(self, positives: Positives, anchors: Anchors, known: Known) -> Array:
-        below_copies = np.nextafter(np.float32(self.copy_threshold), np.float32(0))
-        ceiling = below_copies if self.max_score is None else np.clip(self.max_score, -2, float(below_copies))
-        ceilings = np.full(len(anchors.rows), ceiling, np.float32)
-        if self.margin is None and self.relative_margin is None:
-            return ceilings
-        weakest = positives.weakest(anchors, known).astype(np.float64)
-        gaps = np.full(len(weakest), -np.inf if self.margin is None else self.margin, np.float64)
-        if self.relative_margin is not None:
-            gaps = np.maximum(gaps, np.abs(weakest) * self.relative_margin)
-        exact = np.clip(weakest - gaps, -2, ceilings)
-        rounded = exact.astype(np.float32)
-        return np.where(rounded > exact, np.nextafter(rounded, np.float32(-np.inf)), rounded)
-
-
 class _Miner:
-    def __init__(self, positives: Positives, choice: _Choice, bounds: _Bounds, recall: float, memory: int) -> None:
-        self.positives, self.choice, self.bounds, self.recall, self.memory = positives, choice, bounds, recall, memory
+    def __init__(self, positives: Positives, choice: Choice, bounds: Bounds, recall: float) -> None:
+        self.positives, self.choice, self.bounds, self.recall = positives, choice, bounds, recall
         self.anchors, self.corpus = positives.anchors, positives.corpus
-        self.most_vectors = max(1, memory // _HELD_SHARE // (4 * self.corpus.side.reading.width))
-        self.has_positive = np.zeros(len(self.anchors.ids), bool)
-        self.has_enough = np.zeros(len(self.anchors.ids), bool)
+        self.has_positive, self.has_enough = np.zeros((2, len(self.anchors)), bool)
 
     def batches(self) -> Iterator[tuple[Hits, Hits]]:
         """Yield positives and negatives, at least once, with the tables' own row numbers."""
-        yield Hits.empty(), Hits.empty()
-        if self.anchors.side.width is None or self.corpus.side.width is None:
+        if not all(len(each) and each.side.width for each in (self.anchors, self.corpus)):
+            yield Hits.empty(), Hits.empty()
             return
-        hashes = self.anchors.text_hashes
-        with progress("Mining", len(self.anchors.ids)) as advance:
-            for block in filter(len, self.anchors.side.blocks):
+        with progress("Mining", len(self.anchors)) as advance:
+            for block in self.anchors.side.blocks:
                 rows = block.load().rows
                 self.anchors.side.undefined[block.start] = rows.undefined
-                for start, stop in self.positives.spans(block.start, block.stop, self.most_vectors):
+                for start, stop in self.positives.spans(block.start, block.stop):
                     own = rows.take(slice(start - block.start, stop - block.start))
-                    groups = self.positives.groups[start:stop]
-                    yield self._mine(Anchors(start, own, groups, None if hashes is None else hashes[start:stop]))
+                    groups, hashes = self.positives.groups[start:stop], self.anchors.text_hashes[start:stop]
+                    yield self._mine(Anchors(start, own, groups, hashes))
                     advance(stop - start)
 
     def _mine(self, anchors: Anchors) -> tuple[Hits, Hits]:
-        source, count = self.positives, len(anchors.rows)
-        shown = source.find(anchors)
-        known, ceilings = source.barred(anchors, shown), self.bounds.ceilings(source, anchors, shown)
-        pending, negatives = np.unique(shown.hits.query), Hits.empty()
-        while len(pending):
-            hunt = Hunt(
-                anchors=anchors,
-                known=known,
-                depth=min(self.choice.depth, len(self.corpus.ids)),
-                floor=self.bounds.floor,
-                ceilings=ceilings,
-                copy_threshold=source.copy_threshold,
-                classes=source.corpus_classes,
-                text_hashes=self.corpus.text_hashes,
-                barred_texts=source.barred_texts,
-                recall=self.recall,
-                memory=self.memory,
-            )
-            found = hunt.run(self.corpus.side, pending)
-            # An anchor with a negative that turns out to copy another row of its class starts again, knowing that row.
-            overlooked = source.overlooked(anchors, found, self.most_vectors)
-            pending = np.unique(overlooked.query)
-            negatives = merge([negatives, found.take(~np.isin(found.query, pending))], count, None)
-            if len(pending):
-                both = merge([known.hits.take(np.isin(known.hits.query, pending)), overlooked], count, None)
-                known = source.known(anchors, both.query, both.row)
-
-        positives, negatives = (hits._replace(query=hits.query + anchors.start) for hits in (shown.hits, negatives))
+        shown, known = self.positives.find(anchors)
+        depth, ceilings = min(self.choice.depth, len(self.corpus)), self.bounds.ceilings(self.positives, anchors, shown)
+        hunt = Hunt(self.positives, anchors, depth, self.bounds.floor, ceilings, self.recall)
+        negatives = hunt.run(np.unique(shown.query), known)
+        positives, negatives = (hits._replace(query=hits.query + anchors.start) for hits in (shown, negatives))
         negatives = self.choice.apply(negatives)
         self.has_positive[positives.query] = True
         self.has_enough[negatives.query[negatives.ranks() == self.choice.n]] = True

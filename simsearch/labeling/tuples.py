@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from simsearch.kernels.jit import Array
-from simsearch.labeling.positives import Records
-from simsearch.search.hits import Hits
+from simsearch.labeling.records import Records
+from simsearch.search.hits import Hits, concatenate
 
 
 def _table(
@@ -38,7 +38,7 @@ def as_triplets(anchors: Records, corpus: Records, positives: Hits, negatives: H
 
 
 def as_pairs(anchors: Records, corpus: Records, positives: Hits, negatives: Hits, *, details: bool) -> pl.DataFrame:
-    both = Hits(*map(np.concatenate, zip(positives, negatives, strict=True)))
+    both = concatenate([positives, negatives])
     order = np.argsort(both.query, kind="stable")
     both, labels = both.take(order), (order < len(positives.row)).astype(np.int64)
     roles = {"anchor": (anchors, both.query), "candidate": (corpus, both.row)}

@@ -11,7 +11,7 @@ from simsearch.jobs.job import Job, Task
 from simsearch.jobs.parts import Part
 from simsearch.kernels.jit import Array
 from simsearch.pairing.loaded import Loaded
-from simsearch.pairing.matching import Best, Wanted, may_share_keys, search_blocks
+from simsearch.pairing.matching import Best, Wanted, hits_in, may_share_keys, search_blocks
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.progress import progress
 from simsearch.search.hits import Hits, merge
@@ -93,11 +93,11 @@ def greedy_partners(job: Job, side: Side, threshold: float, recall: float, dropp
         for number, block in enumerate(side.blocks if side.width else []):
             best, own = Best(len(block), 1), slice(block.start, block.stop)
             for corpus, part in job.map(comparisons(number, block, best)):
-                best.add(part, corpus.start)
+                best.add(hits_in(part), corpus.start)
             kept[best.hits().query + block.start] = False
             settling = Task(f"settle-{number}", partial(_settle, block, ~kept[own], threshold, recall))
             for _, part in job.map([(None, settling)]):
-                best.add(part, block.start)
+                best.add(hits_in(part), block.start)
                 side.undefined[block.start] = int(part["undefined"])
             hits = best.hits()
             kept[own][hits.query] = False

@@ -77,22 +77,25 @@ def search_blocks(
     return hits._asdict() | {"undefined": np.array([queries.rows.undefined, corpus.rows.undefined])}
 
 
+def hits_in(part: Part) -> Hits:
+    return Hits(part["query"], part["row"], part["score"])
+
+
 @dataclass(eq=False)
 class Best:
     """The hits so far of one block of queries, with the corpus table's own row numbers."""
 
     queries: int
     k: int | None
-    floors: Array | None = None
     count: int = 0
     _found: list[Hits] = field(default_factory=list)
 
-    def add(self, part: Part, first_row: int) -> int:
-        """Merge a task's hits, and return how many more there now are."""
+    def add(self, hits: Hits, first_row: int) -> int:
+        """Merge one corpus block's hits, and return how many more there now are."""
         before = self.count
-        if len(part["query"]):
-            self._found.append(Hits(part["query"], part["row"] + first_row, part["score"]))
-            self.count = before + len(part["query"]) if self.k is None else len(self.hits().query)
+        if len(hits.row):
+            self._found.append(hits._replace(row=hits.row + first_row))
+            self.count = before + len(hits.row) if self.k is None else len(self.hits().row)
         return self.count - before
 
     def hits(self) -> Hits:
@@ -100,12 +103,11 @@ class Best:
             self._found = [merge(self._found, self.queries, self.k)]
         return self._found[0] if self._found else Hits.empty()
 
-    def cutoffs(self) -> Array | None:
+    def cutoffs(self) -> Array:
         """Return the score that each query's next hit has to reach, which lets the screen prune from the start."""
         if self.k is None or not self._found:
-            return self.floors
-        kth_scores = self.hits().kth_scores(self.queries, self.k)
-        return kth_scores if self.floors is None else np.maximum(kth_scores, self.floors)
+            return np.full(self.queries, -np.inf, np.float32)
+        return self.hits().kth_scores(self.queries, self.k)
 
 
 def may_share_keys(left: Side, right: Side, left_number: int, right_number: int) -> bool:
@@ -156,7 +158,7 @@ def matches(
         try:
             for (block, other, best, is_last), part in job.map(tasks()):
                 left.undefined[block.start], right.undefined[other.start] = map(int, part["undefined"])
-                limit.add(best.add(part, other.start))
+                limit.add(best.add(hits_in(part), other.start))
                 advance(len(block) * len(other))
                 if is_last:
                     yield block, best.hits()

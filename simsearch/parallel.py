@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -88,11 +89,12 @@ def run(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
         finally:
             _state.limit, _state.abandoned = limit, abandoned
 
-    helpers = []
+    # The pool keeps what it is given until a thread gets round to it, even if cancelled. The data should go sooner.
+    helpers, lent = [], weakref.proxy(take_tasks)
     try:
         with suppress(RuntimeError):  # at interpreter exit the pool takes no work; the caller does it all
             for _ in range(helper_count):
-                helpers.append(_pool().submit(take_tasks))
+                helpers.append(_pool().submit(lent))
         take_tasks()
         for helper in helpers:
             if not helper.cancel():

@@ -1,5 +1,6 @@
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -18,6 +19,15 @@ def test_results_keep_their_order_even_when_nested():
 def test_tasks_run_at_once():
     barrier = threading.Barrier(2, timeout=60)
     assert sorted(parallel.run(lambda _task: barrier.wait(), range(2))) == [0, 1]
+
+
+def test_the_pool_keeps_nothing_alive_after_a_call():
+    for _ in range(200):
+        work = lambda task: task  # noqa: E731
+        watched = weakref.ref(work)
+        parallel.run(work, range(4))
+        del work
+        assert watched() is None
 
 
 def test_a_limit_of_one_keeps_the_work_on_the_calling_thread():

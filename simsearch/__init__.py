@@ -12,4 +12,6 @@ class _DeferredNamespace:
     """Registers `.sim` without paying for NumPy, PyArrow and Numba at import."""
 
     def __new__(cls, expr: pl.Expr) -> object:
-        return __getattr__("sim")(expr)
+        from simsearch.expr.namespace import SimNamespace
+
+        return SimNamespace(expr)

@@ -25,6 +25,10 @@ class _Batches:
         self._last_end = time.monotonic()
         self._threads.discard(threading.get_ident())
 
+    def has_company(self) -> bool:
+        """Say whether another thread is in a batch too."""
+        return len(self._threads) > 1
+
     def wait(self) -> None:
         """Return once no batch has run for a moment, since one that ends may be followed by another."""
         deadline = time.monotonic() + _MOST_SECONDS

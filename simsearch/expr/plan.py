@@ -1,7 +1,6 @@
 """How a function of columns becomes a Polars expression whose schema is known when the query is planned."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -34,32 +33,26 @@ def polars_dtype(arrow: pa.DataType) -> pl.DataType:
     return pl.Series(pa.array([], arrow)).dtype
 
 
-@dataclass(frozen=True)
-class _Run:
-    function: BatchFunction
-
-    def __call__(self, columns: Sequence[pl.Series], return_dtype: object = None) -> pl.Series:
-        with running_batch:
-            result = self.function(columns)
-            return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
+def _run(function: BatchFunction, columns: Sequence[pl.Series], return_dtype: object = None) -> pl.Series:
+    with running_batch:
+        result = function(columns)
+        if isinstance(result, pa.ChunkedArray):  # which `pl.Series` would copy into one chunk
+            result = pl.from_arrow(result, schema=[columns[0].name], rechunk=False)
+        return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
 
 
 def mapped(inputs: Sequence[pl.Expr], function: BatchFunction, dtype: pl.DataType) -> pl.Expr:
-    return pl.map_batches(inputs, _Run(function), dtype, is_elementwise=True)
+    return pl.map_batches(inputs, partial(_run, function), dtype, is_elementwise=True)
 
 
-@dataclass(frozen=True)
-class _Build:
-    builder: Builder
-
-    def __call__(self, inputs: list[tuple[pl.Expr, pl.DataType]]) -> pl.Expr:
-        named = [(expr.meta.output_name(raise_if_undetermined=False) or str(expr), dtype) for expr, dtype in inputs]
-        return self.builder([expr for expr, _dtype in inputs], named)
+def _build(builder: Builder, inputs: list[tuple[pl.Expr, pl.DataType]]) -> pl.Expr:
+    named = [(expr.meta.output_name(raise_if_undetermined=False) or str(expr), dtype) for expr, dtype in inputs]
+    return builder([expr for expr, _dtype in inputs], named)
 
 
 def with_dtypes(inputs: Sequence[pl.Expr], builder: Builder) -> pl.Expr:
     """Return the expression that `builder` makes, once the inputs' dtypes are known."""
-    return pl.pipe_with_dtype(inputs, _Build(builder))
+    return pl.pipe_with_dtype(inputs, partial(_build, builder))
 
 
 def _build_elementwise(planner: Planner, inputs: list[pl.Expr], named: list[tuple[str, pl.DataType]]) -> pl.Expr:

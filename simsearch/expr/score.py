@@ -1,40 +1,43 @@
 """Any measure as an expression."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 import polars as pl
 
+from simsearch.expr.exiting import running_batch
 from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, polars_dtype
 from simsearch.kernels.jit import Array
 from simsearch.measures import losses, plain
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.vectors.arrays import constant_vector
-from simsearch.vectors.base import Vectors
+from simsearch.vectors.base import VIEW_BYTES, WORTH_A_THREAD_BYTES, Vectors
 
-_WEIGHTLESS = (plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, losses.CosineEmbeddingLoss)
+_WEIGHTLESS = (
+    *(plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan),
+    *(losses.CosineEmbeddingLoss, losses.ContrastiveLoss, losses.TripletLoss),
+)
 
 
-def _plain_array(column: pl.Series) -> Array | None:
+def _plain_array(column: pl.Series, dtype: pl.DataType) -> Array | None:
     """Return whole-number labels or a view of vectors, if the column has one chunk and no null at any depth."""
-    dtype = column.dtype
-    if isinstance(dtype, pl.Array):
-        with suppress(RuntimeError):
-            return column.to_numpy(allow_copy=False)
-    elif (dtype.is_integer() or dtype == pl.Boolean) and not column.has_nulls():
-        return column.to_numpy()
-    return None
+    if type(dtype) is not pl.Array:
+        return column.to_numpy() if (dtype.is_integer() or dtype == pl.Boolean) and not column.has_nulls() else None
+    try:
+        return column.to_numpy(allow_copy=False)
+    except RuntimeError:
+        return None
 
 
-def _score_batch(bound: BoundMeasure, columns: Sequence[pl.Series]) -> Any:
+def _score_batch(bound: BoundMeasure, dtypes: Sequence[pl.DataType], columns: Sequence[pl.Series]) -> Any:
     # Polars calls once for each chunk, so what a call costs matters on small queries and on fragmented frames.
-    rows = len(columns[0])
-    if 0 < rows <= bound.small_rows:
-        arrays = [array for column in columns if len(column) == rows and (array := _plain_array(column)) is not None]
+    # Where it runs several short batches at once, more threads would only take turns with its own.
+    rows, most_bytes = len(columns[0]), VIEW_BYTES if running_batch.has_company() else WORTH_A_THREAD_BYTES
+    if bound.plain_row_bytes and 0 < rows * bound.plain_row_bytes <= most_bytes:
+        arrays = [array for array in map(_plain_array, columns, dtypes) if array is not None and len(array) == rows]
         if len(arrays) == len(columns):
             return pl.Series(columns[0].name, bound.score_matrices(arrays), nan_to_null=True)
     return bound.score(columns, first_row=None)
@@ -53,7 +56,7 @@ class _ScorePlanner:
     def plan(self, inputs: Sequence[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
         columns = ((name, arrow_type(name, dtype)) for name, dtype in inputs)
         bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
-        return partial(_score_batch, bound), polars_dtype(bound.arrow_type)
+        return partial(_score_batch, bound, [dtype for _name, dtype in inputs]), polars_dtype(bound.arrow_type)
 
 
 @lru_cache(maxsize=256)

@@ -8,15 +8,13 @@ import math
 from typing import Any
 
 from numba.core import types
-from numba.np.arrayobj import populate_array
 
 from simsearch.kernels import emit
 from simsearch.kernels.jit import Array, helper, instruction, kernel
-from simsearch.kernels.lanes import CACHE_LINE, LANES, add_product, full, load, prefetch, store
+from simsearch.kernels.lanes import AHEAD_BYTES, CACHE_LINE, LANES, add_product, full, load, prefetch, store
 from simsearch.kernels.rowwise import peak
 
 _MOST_INLINE = 12
-_BYTES_AHEAD = 12 << 10
 _SHRINK = 2.0**-64  # no sum of numbers scaled by this overflows
 
 
@@ -25,11 +23,9 @@ def _row_at(typing: Any, address: Any, width: Any, like: Any) -> Any:
     """Return the memory at an address as a matrix of one row, of the same type as `like`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        matrix = context.make_array(like)(context, builder)
-        size = emit.INT64(context.get_abi_sizeof(context.get_data_type(like.dtype)))
-        data = builder.inttoptr(arguments[0], matrix.data.type)
-        populate_array(matrix, data, [emit.INT64(1), arguments[1]], [builder.mul(arguments[1], size), size], size, None)
-        return matrix._getvalue()
+        return emit.one_row(
+            context, builder, like, builder.inttoptr(arguments[0], emit.BYTE.as_pointer()), arguments[1]
+        )
 
     return like(types.int64, types.int64, like), generate
 
@@ -44,11 +40,11 @@ def _prefetch(typing: Any, address: Any) -> Any:
 
 @kernel
 def make_views(views: Array, view_bytes: Array, data: Array, starts: Array, lengths: Array, buffer: int) -> None:
-    """Fill zeroed `views`, which are also given as bytes, for stretches of `data`."""
+    """Fill `views`, which are also given as bytes, for stretches of `data`."""
     for row in range(len(views)):
         start, length = starts[row], lengths[row]
         _prefetch(data.ctypes.data + starts[min(row + 32, len(views) - 1)])
-        views[row, 0] = length
+        views[row, 0], views[row, 1], views[row, 2], views[row, 3] = length, 0, 0, 0
         for byte in range(length if length <= _MOST_INLINE else 4):
             view_bytes[row, 4 + byte] = data[start + byte]
         if length > _MOST_INLINE:
@@ -66,7 +62,7 @@ def _address(views: Array, buffers: Array, row: int) -> Any:
 def _add_rows(sums: Array, views: Array, buffers: Array, first: int, stop: int, like: Array, careful: bool) -> int:
     """Sum the rows that are not empty, and count them. If careful, shrink them, and leave out those not finite."""
     count, width, scale = 0, sums.shape[1], full(_SHRINK if careful else 1.0)
-    rows_ahead = 1 + _BYTES_AHEAD // max(width * like.itemsize, 256)
+    rows_ahead = 1 + AHEAD_BYTES // max(width * like.itemsize, 256)
     sums[0, :] = 0.0
     for row in range(first, stop):
         x = _row_at(_address(views, buffers, row), width, like)

@@ -39,7 +39,8 @@ def loadable(matrix: Array) -> Array:
     return frozen(matrix)
 
 
-def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+def widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    """Emit the conversion of stored elements to lanes."""
     if isinstance(dtype, types.Integer):
         return (builder.sitofp if dtype.signed else builder.uitofp)(stored, _VECTOR)
     if isinstance(dtype, types.Record):
@@ -75,7 +76,7 @@ def _access(
 ) -> None:
     """Emit `whole(pointer)`, or `partial(pointer, mask)` where the row ends inside the lanes."""
     matrix, row, start = place
-    width = builder.extract_value(context.make_array(matrix_type)(context, builder, matrix).shape, 1)
+    width = emit.shape(context, builder, matrix_type, matrix)[1]
     left = builder.sub(width, start)
     is_whole = builder.icmp_signed(">=", left, emit.INT64(count))
     extent = builder.select(is_whole, emit.INT64(count), left)
@@ -87,13 +88,13 @@ def _access(
             partial(pointer, first_lanes(builder, left, count))
 
 
-def _element(context: Any, matrix_type: Any) -> Any:
+def element_type(context: Any, matrix_type: Any) -> Any:
     return context.get_data_type(types.uint16 if isinstance(matrix_type.dtype, types.Record) else matrix_type.dtype)
 
 
 def load_stored(context: Any, builder: Any, matrix_type: Any, place: Any, count: int) -> Any:
     """Emit a load of `count` stored elements from `(matrix, row, start)`, with zeros past the row's end."""
-    stored = ir.VectorType(_element(context, matrix_type), count)
+    stored = ir.VectorType(element_type(context, matrix_type), count)
     result = cgutils.alloca_once(builder, stored)
     masked = f"llvm.masked.load.{emit.vector_suffix(stored)}.p0"
 
@@ -112,26 +113,7 @@ def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
     """Return `matrix[row, start:start + LANES]`, with zeros past the row's end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _widen(builder, load_stored(context, builder, matrix, arguments, LANES), matrix.dtype)
-
-    return (LANES_TYPE(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
-
-
-@instruction
-def load_down(typing: Any, matrix: Any, first: Any, column: Any) -> Any:
-    """Return `matrix[first:first + LANES, column]`, with the last row standing in for those past the end."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, first_row, column_number = arguments
-        rows = builder.extract_value(context.make_array(matrix)(context, builder, array).shape, 0)
-        stored = ir.VectorType(_element(context, matrix), LANES)(None)
-        for number in range(LANES):
-            row = least(builder, builder.add(first_row, emit.INT64(number)), builder.sub(rows, emit.INT64(1)))
-            pointer = emit.address(context, builder, matrix, array, [row, column_number], emit.INT64(1))
-            stored = builder.insert_element(
-                stored, emit.load(builder, pointer, stored.type.element), emit.INT32(number)
-            )
-        return _widen(builder, stored, matrix.dtype)
+        return widen(builder, load_stored(context, builder, matrix, arguments, LANES), matrix.dtype)
 
     return (LANES_TYPE(matrix, types.int64, types.int64), generate) if emit.is_contiguous(matrix) else None
 

@@ -26,7 +26,7 @@ def _panel_bytes() -> int:
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Return an empty array that starts on a cache line."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
@@ -57,8 +57,8 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
         columns = _panel_bytes() * 8 // x.dtype.bitwidth
         vector = ir.VectorType(context.get_data_type(x.dtype), columns)
         suffix, one = emit.vector_suffix(vector), emit.INT64(1)
-        count, depth = cgutils.unpack_tuple(builder, context.make_array(x)(context, builder, x_value).shape)
-        width = builder.extract_value(context.make_array(out)(context, builder, out_value).shape, 1)
+        count, depth = emit.shape(context, builder, x, x_value)
+        width = emit.shape(context, builder, out, out_value)[1]
 
         def weights(index: Any) -> Any:
             place = [panel_number, index, emit.INT64(0)]
@@ -91,11 +91,8 @@ def _tile(typing: Any, out: Any, x: Any, row: Any, panels: Any, panel: Any, firs
             emit.call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), stored)
 
     usable = out.dtype == x.dtype == panels.dtype and all(map(emit.is_contiguous, (out, x, panels)))
-    return (
-        (types.void(out, x, types.int64, panels, types.int64, types.int64, types.UniTuple(types.int64, 4)), generate)
-        if usable
-        else None
-    )
+    signature = types.void(out, x, types.int64, panels, types.int64, types.int64, types.UniTuple(types.int64, 4))
+    return (signature, generate) if usable else None
 
 
 @kernel

@@ -86,9 +86,9 @@ def difference_lanes(a: Array, i: int, b: Array, j: int, scale: float) -> Any:
 
 
 @helper
-def unless_undefined(value: float, a: Array, i: int, b: Array, j: int) -> float:
-    """Tell a sum that is too large for float64 from one that comes from an infinite element."""
-    return value if abs(value) < math.inf else value + 0.0 * peak(a, i) + 0.0 * peak(b, j)
+def zero_if_finite(a: Array, i: int, b: Array, j: int) -> float:
+    """Added to a sum, tells one that is too large for float64 from one that comes from an infinite element."""
+    return 0.0 * peak(a, i) + 0.0 * peak(b, j)
 
 
 @helper
@@ -97,7 +97,8 @@ def euclidean_of(a: Array, i: int, b: Array, j: int) -> float:
     if SMALLEST_SAFE < squares < LARGEST_SAFE:
         return math.sqrt(squares)
     scale = RESCUE if squares < 1.0 else 1.0 / RESCUE
-    return unless_undefined(math.sqrt(total(difference_lanes(a, i, b, j, scale)[1])) / scale, a, i, b, j)
+    distance = math.sqrt(total(difference_lanes(a, i, b, j, scale)[1])) / scale
+    return distance if distance < math.inf else distance + zero_if_finite(a, i, b, j)
 
 
 @helper

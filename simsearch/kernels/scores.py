@@ -1,7 +1,7 @@
 """The kernels of the measures: a score for each row, sixteen rows at a time, with NaN where it is undefined.
 
-`out` and labels are matrices of one row, with a column for each score. An operand of a single row is paired with every
-row of the others. A row whose sums leave the safe range is done again by its careful form in `rowwise`.
+`out` and labels are matrices of one row, with a column for each score. Vectors come from `operands.as_operand`. A row
+whose sums leave the safe range is done again by its careful form in `rowwise`.
 """
 
 import math
@@ -18,23 +18,16 @@ from simsearch.kernels.lanes import (
     if_less,
     lane,
     load,
-    load_down,
     magnitude,
     read_ahead,
     root,
     store,
     with_lane,
 )
+from simsearch.kernels.operands import NARROW, Operand, load_down, row_of
 from simsearch.kernels.sheet import new_sheet, put, totals
 
 DISTANCES = ("cosine", "euclidean", "manhattan")
-# Under this width it is quicker to walk down the columns than along each row.
-_NARROW = 7
-
-
-@helper
-def _paired(matrix: Array, row: int) -> int:
-    return row if len(matrix) > 1 else 0
 
 
 @helper
@@ -52,11 +45,6 @@ def _if_safe(squares: Any) -> Any:
 
 
 @helper
-def _if_finite(x: Any) -> Any:
-    return x + (x - x)
-
-
-@helper
 def _hinge(x: Any) -> Any:
     return if_less(x, full(0.0), full(0.0), x)
 
@@ -68,21 +56,31 @@ def _by_label(similar: Array, first: int, if_similar: Any, if_dissimilar: Any) -
 
 
 @helper
-def _products(a: Array, b: Array, first: int, count: int) -> Any:
+def _redone(scores: Any, careful: Any, a: Operand, b: Operand, first: int, count: int, options: Any = ()) -> Any:
+    """Replace each NaN by what `careful` gives for that pair of rows."""
+    for n in range(count if has_nan(scores) else 0):
+        if math.isnan(lane(scores, n)):
+            scores = with_lane(scores, careful(row_of(a, first + n), 0, row_of(b, first + n), 0, *options), n)
+    return scores
+
+
+@helper
+def _products(a: Operand, b: Operand, first: int, count: int) -> Any:
     """Return x·y, x·x and y·y, with a lane for each row."""
-    if a.shape[1] < _NARROW:
+    width = row_of(a, first).shape[1]
+    if width < NARROW:
         xy = xx = yy = full(0.0)
-        for column in range(a.shape[1]):
+        for column in range(width):
             x, y = load_down(a, first, column), load_down(b, first, column)
             xy, xx, yy = add_product(x, y, xy), add_product(x, x, xx), add_product(y, y, yy)
         return xy, xx, yy
-    xys, xxs, yys = new_sheet(), new_sheet(), new_sheet()
+    xys, xxs, yys = new_sheet(count), new_sheet(count), new_sheet(count)
     for n in range(count):
-        i, j = _paired(a, first + n), _paired(b, first + n)
-        if are_bytes(a, b):
-            xy, xx, yy = byte_product_lanes(a, i, b, j)
+        row_a, row_b = row_of(a, first + n), row_of(b, first + n)
+        if are_bytes(row_a, row_b):
+            xy, xx, yy = byte_product_lanes(row_a, row_b)
         else:
-            xy, xx, yy = rowwise.product_lanes(a, i, b, j, 1.0, 1.0, True)
+            xy, xx, yy = rowwise.product_lanes(row_a, 0, row_b, 0, 1.0, 1.0, True)
         put(xys, n, xy)
         put(xxs, n, xx)
         put(yys, n, yy)
@@ -90,62 +88,53 @@ def _products(a: Array, b: Array, first: int, count: int) -> Any:
 
 
 @helper
-def _differences(a: Array, b: Array, first: int, count: int, squares_only: bool) -> Any:
+def _differences(a: Operand, b: Operand, first: int, count: int, squares_only: bool) -> Any:
     """Return the sums of |x - y| and of (x - y)², with a lane for each row."""
     magnitudes = squares = full(0.0)
-    if a.shape[1] < _NARROW:
-        for column in range(a.shape[1]):
+    width = row_of(a, first).shape[1]
+    if width < NARROW:
+        for column in range(width):
             d = load_down(a, first, column) - load_down(b, first, column)
             magnitudes, squares = magnitudes + magnitude(d), add_product(d, d, squares)
         return magnitudes, squares
-    all_magnitudes, all_squares = new_sheet(), new_sheet()
+    all_magnitudes, all_squares = new_sheet(count), new_sheet(count)
     for n in range(count):
-        i, j = _paired(a, first + n), _paired(b, first + n)
-        if squares_only and are_bytes(a, b):
-            xy, xx, yy = byte_product_lanes(a, i, b, j)
+        row_a, row_b = row_of(a, first + n), row_of(b, first + n)
+        if squares_only and are_bytes(row_a, row_b):
+            xy, xx, yy = byte_product_lanes(row_a, row_b)
             squares = xx + yy - xy - xy  # whole numbers, so nothing is lost
         else:
-            magnitudes, squares = rowwise.difference_lanes(a, i, b, j, 1.0)
+            magnitudes, squares = rowwise.difference_lanes(row_a, 0, row_b, 0, 1.0)
         put(all_magnitudes, n, magnitudes)
         put(all_squares, n, squares)
     return totals(all_magnitudes), totals(all_squares)
 
 
 @helper
-def _unless_undefined(sums: Any, a: Array, b: Array, first: int, count: int) -> Any:
-    for n in range(count if has_nan(_if_finite(sums)) else 0):
-        checked = rowwise.unless_undefined(lane(sums, n), a, _paired(a, first + n), b, _paired(b, first + n))
-        sums = with_lane(sums, checked, n)
-    return sums
+def _unless_undefined(sums: Any, a: Operand, b: Operand, first: int, count: int) -> Any:
+    return sums + _redone(sums - sums, rowwise.zero_if_finite, a, b, first, count)
 
 
 @helper
-def _cosines(a: Array, b: Array, first: int, count: int) -> Any:
+def _cosines(a: Operand, b: Operand, first: int, count: int) -> Any:
     xy, xx, yy = _products(a, b, first, count)
     scores, one, minus_one = xy / root(_if_safe(xx) * _if_safe(yy)), full(1.0), full(-1.0)
     scores = if_less(one, scores, one, if_less(scores, minus_one, minus_one, scores))
-    for n in range(count if has_nan(scores) else 0):
-        if math.isnan(lane(scores, n)):
-            scores = with_lane(scores, rowwise.cosine_of(a, _paired(a, first + n), b, _paired(b, first + n)), n)
-    return scores
+    return _redone(scores, rowwise.cosine_of, a, b, first, count)
 
 
 @helper
-def _euclideans(a: Array, b: Array, first: int, count: int) -> Any:
-    scores = root(_if_safe(_differences(a, b, first, count, True)[1]))
-    for n in range(count if has_nan(scores) else 0):
-        if math.isnan(lane(scores, n)):
-            scores = with_lane(scores, rowwise.euclidean_of(a, _paired(a, first + n), b, _paired(b, first + n)), n)
-    return scores
+def _euclideans(a: Operand, b: Operand, first: int, count: int) -> Any:
+    return _redone(root(_if_safe(_differences(a, b, first, count, True)[1])), rowwise.euclidean_of, a, b, first, count)
 
 
 @helper
-def _manhattans(a: Array, b: Array, first: int, count: int) -> Any:
+def _manhattans(a: Operand, b: Operand, first: int, count: int) -> Any:
     return _unless_undefined(_differences(a, b, first, count, False)[0], a, b, first, count)
 
 
 @helper
-def _distances(kind: int, a: Array, b: Array, first: int, count: int) -> Any:
+def _distances(kind: int, a: Operand, b: Operand, first: int, count: int) -> Any:
     """Return the distance that `DISTANCES[kind]` names."""
     if kind == 0:
         return full(1.0) - _cosines(a, b, first, count)
@@ -153,46 +142,43 @@ def _distances(kind: int, a: Array, b: Array, first: int, count: int) -> Any:
 
 
 @kernel
-def cosine(out: Array, a: Array, b: Array) -> None:
+def cosine(out: Array, a: Operand, b: Operand) -> None:
     for first in range(0, out.shape[1], LANES):
         store(out, 0, first, _cosines(a, b, first, _count(out, first)))
 
 
 @kernel
-def dot(out: Array, a: Array, b: Array, factor: float) -> None:
+def dot(out: Array, a: Operand, b: Operand, factor: float) -> None:
     smallest = full(rowwise.SMALLEST_SAFE if abs(factor) > 1.0 else 0.0)  # a factor could bring back what underflowed
     for first in range(0, out.shape[1], LANES):
         count = _count(out, first)
-        sums = _if_finite(_products(a, b, first, count)[0])
+        sums = _products(a, b, first, count)[0]
+        sums += sums - sums  # an infinity becomes NaN
         scores = if_less(magnitude(sums), smallest, full(math.nan), sums * full(factor))
-        for n in range(count if has_nan(scores) else 0):
-            if math.isnan(lane(scores, n)):
-                careful = rowwise.dot_of(a, _paired(a, first + n), b, _paired(b, first + n), factor)
-                scores = with_lane(scores, careful, n)
-        store(out, 0, first, scores)
+        store(out, 0, first, _redone(scores, rowwise.dot_of, a, b, first, count, (factor,)))
 
 
 @kernel
-def euclidean(out: Array, a: Array, b: Array) -> None:
+def euclidean(out: Array, a: Operand, b: Operand) -> None:
     for first in range(0, out.shape[1], LANES):
         store(out, 0, first, _euclideans(a, b, first, _count(out, first)))
 
 
 @kernel
-def manhattan(out: Array, a: Array, b: Array) -> None:
+def manhattan(out: Array, a: Operand, b: Operand) -> None:
     for first in range(0, out.shape[1], LANES):
         store(out, 0, first, _manhattans(a, b, first, _count(out, first)))
 
 
 @kernel
-def cosine_embedding_loss(out: Array, a: Array, b: Array, similar: Array, margin: float) -> None:
+def cosine_embedding_loss(out: Array, a: Operand, b: Operand, similar: Array, margin: float) -> None:
     for first in range(0, out.shape[1], LANES):
         cosines = _cosines(a, b, first, _count(out, first))
         store(out, 0, first, _by_label(similar, first, full(1.0) - cosines, _hinge(cosines - full(margin))))
 
 
 @kernel
-def contrastive_loss(out: Array, a: Array, b: Array, similar: Array, kind: int, margin: float) -> None:
+def contrastive_loss(out: Array, a: Operand, b: Operand, similar: Array, kind: int, margin: float) -> None:
     for first in range(0, out.shape[1], LANES):
         distances = _distances(kind, a, b, first, _count(out, first))
         misses = _by_label(similar, first, distances, _hinge(full(margin) - distances))
@@ -200,7 +186,7 @@ def contrastive_loss(out: Array, a: Array, b: Array, similar: Array, kind: int, 
 
 
 @kernel
-def triplet_loss(out: Array, anchor: Array, positive: Array, negative: Array, kind: int, margin: float) -> None:
+def triplet_loss(out: Array, anchor: Operand, positive: Operand, negative: Operand, kind: int, margin: float) -> None:
     for first in range(0, out.shape[1], LANES):
         count = _count(out, first)
         gaps = _distances(kind, anchor, positive, first, count) - _distances(kind, anchor, negative, first, count)
@@ -208,46 +194,48 @@ def triplet_loss(out: Array, anchor: Array, positive: Array, negative: Array, ki
 
 
 @kernel
-def trilinear(out: Array, a: Array, b: Array, weights: Array) -> None:
+def trilinear(out: Array, a: Operand, b: Operand, weights: Array) -> None:
     """The three rows of `weights` multiply x, y and x * y."""
-    sheet = new_sheet()
     for first in range(0, out.shape[1], LANES):
         count = _count(out, first)
+        sheet = new_sheet(count)
         for n in range(count):
-            i, j = _paired(a, first + n), _paired(b, first + n)
+            row_a, row_b = row_of(a, first + n), row_of(b, first + n)
             with_x = without_x = full(0.0)
-            for start in range(0, a.shape[1], LANES):
-                read_ahead(a, i, start)
-                read_ahead(b, j, start)
-                x, y = load(a, i, start), load(b, j, start)
+            for start in range(0, row_a.shape[1], LANES):
+                read_ahead(row_a, 0, start)
+                read_ahead(row_b, 0, start)
+                x, y = load(row_a, 0, start), load(row_b, 0, start)
                 with_x = add_product(x, add_product(y, load(weights, 2, start), load(weights, 0, start)), with_x)
                 without_x = add_product(y, load(weights, 1, start), without_x)
             put(sheet, n, with_x + without_x)
         store(out, 0, first, _unless_undefined(totals(sheet), a, b, first, count))
 
 
+@helper
+def _careful_norm(a: Array, i: int, _b: Array, _j: int) -> float:
+    scale, scaled_norm = rowwise.scaled_norm(a, i)
+    return scaled_norm / scale
+
+
 @kernel
-def norm(out: Array, a: Array) -> None:
+def norm(out: Array, a: Operand) -> None:
     for first in range(0, out.shape[1], LANES):
         count = _count(out, first)
         norms = root(_if_safe(_products(a, a, first, count)[1]))
-        for n in range(count if has_nan(norms) else 0):
-            if math.isnan(lane(norms, n)):
-                scale, scaled_norm = rowwise.scaled_norm(a, first + n)
-                norms = with_lane(norms, scaled_norm / scale, n)
-        store(out, 0, first, norms)
+        store(out, 0, first, _redone(norms, _careful_norm, a, a, first, count))
 
 
 @kernel
-def normalize(out: Array, a: Array) -> None:
+def normalize(out: Array, a: Operand) -> None:
     """Here `out` has the shape of `a`."""
-    for first in range(0, len(a), LANES):
-        count = min(LANES, len(a) - first)
+    for first in range(0, len(out), LANES):
+        count = min(LANES, len(out) - first)
         factors = full(1.0) / root(_if_safe(_products(a, a, first, count)[1]))
-        for row in range(first, first + count):
-            scale, factor = 1.0, lane(factors, row - first)
+        for n in range(count):
+            row, scale, factor = row_of(a, first + n), 1.0, lane(factors, n)
             if math.isnan(factor):
-                scale, scaled_norm = rowwise.scaled_norm(a, row)
+                scale, scaled_norm = rowwise.scaled_norm(row, 0)
                 factor = 1.0 / scaled_norm  # a zero vector becomes 0 * inf, which is NaN
-            for start in range(0, a.shape[1], LANES):
-                store(out, row, start, load(a, row, start) * full(scale) * full(factor))
+            for start in range(0, out.shape[1], LANES):
+                store(out, first + n, start, load(row, 0, start) * full(scale) * full(factor))

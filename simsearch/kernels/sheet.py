@@ -7,7 +7,7 @@ lanes of sixteen rows, and adds them up together in the order that `lanes.total`
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from simsearch.kernels import emit
 from simsearch.kernels.jit import instruction
@@ -27,16 +27,16 @@ def _pick(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
 
 
 @instruction
-def new_sheet(typing: Any) -> Any:
-    """Return a sheet on the stack of the calling function. A line holds zeros, or what was last put there."""
+def new_sheet(typing: Any, count: Any) -> Any:
+    """Return a sheet on the stack, for the caller to `put` the first `count` lines on. The others hold zeros."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        with builder.goto_entry_block():
-            lines = builder.alloca(ir.ArrayType(_LINE, LANES))
-            builder.store(ir.ArrayType(_LINE, LANES)(None), lines)
+        lines = cgutils.alloca_once(builder, _LINE, LANES)
+        with cgutils.for_range(builder, emit.INT64(LANES), start=arguments[0]) as loop:
+            builder.store(_LINE(None), _line(builder, lines, loop.index))
         return builder.bitcast(lines, ir.DoubleType().as_pointer())
 
-    return _SHEET(), generate
+    return _SHEET(types.int64), generate
 
 
 @instruction

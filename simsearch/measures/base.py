@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from simsearch import parallel
 from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels.jit import Array
+from simsearch.kernels.operands import Operand
 from simsearch.vectors.arrays import ArrayVectors, as_vectors
 from simsearch.vectors.base import (
     COPY_BYTES,
@@ -26,6 +27,13 @@ from simsearch.vectors.labels import Labels
 from simsearch.vectors.results import allocate
 
 _PLAIN_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+Fill = TypeVar("Fill", bound=Callable[..., None])
+
+
+def takes_picked(fill: Fill) -> Fill:
+    """Mark a `fill` that also takes `Picked` rows, which spares copying a List column that has nulls."""
+    vars(fill)["takes_picked"] = True  # on the function, so that a subclass's own `fill` is not marked
+    return fill
 
 
 class Measure(ABC):
@@ -85,8 +93,7 @@ class Measure(ABC):
 
     def __call__(self, *operands: Any) -> Any:
         """Score arrays over their last axis, broadcasting the others. Single vectors give a float; undefined is NaN."""
-        self.check_count(len(operands))
-        if self.takes_any_width and _is_small_pair(*operands):  # spares a call that is all overhead most of that
+        if self.takes_any_width and len(operands) == 2 and _is_small_pair(*operands):  # such a call is all overhead
             a, b = operands
             if a.ndim == 1:
                 self.fill(out := np.empty(1), a[None], b[None])
@@ -94,6 +101,7 @@ class Measure(ABC):
             self.fill(out := np.empty(len(a), a.dtype), a, b)
             return out
 
+        self.check_count(len(operands))
         columns: list[Vectors] = [
             as_vectors(f"operand {name!r}", operand)
             for name, operand in zip(self.vector_operands, operands, strict=False)
@@ -152,21 +160,22 @@ def evaluate(
     widths_vary = any(vector_type.width is None for vector_type in types)
     fill_block = fill_block or specialise(measure, columns)
 
-    def fill(out: Array, matrices: list[Array], row: int) -> None:
+    def fill(out: Array, operands: Sequence[Operand], row: int) -> None:
         if widths_vary:
             try:
-                measure.check_widths([t._replace(width=m.shape[1]) for t, m in zip(types, matrices, strict=False)])
+                measure.check_widths([t._replace(width=o.shape[1]) for t, o in zip(types, operands, strict=False)])
             except SchemaError as error:
                 raise SchemaError(f"{error}{at_row(first_row, row)}") from None
-        fill_block(out, *matrices)
+        fill_block(out, *operands)
 
     def fill_group(out: Array, blocks: list[Block | RaggedBlock], group: Array, start: int) -> None:
-        takers, part = [block.taker(group) for block in blocks], np.empty((len(group), *out.shape[1:]), dtype)
-        step = max(1, COPY_BYTES // sum(take(slice(1)).nbytes for take in takers))
+        in_place = hasattr(fill_block, "takes_picked")
+        step = len(group) if in_place else max(1, COPY_BYTES // sum(column.row_bytes for column in columns))
         for first in range(0, len(group), step):
-            tile = slice(first, first + step)
-            fill(part[tile], [take(tile) for take in takers], start + group[first])
-        out[group] = part
+            tile = group[first : first + step]
+            part, picked = np.empty((len(tile), *out.shape[1:]), dtype), [block.pick(tile) for block in blocks]
+            fill(part, picked if in_place else list(map(np.asarray, picked)), start + tile[0])
+            out[tile] = part
 
     def score_span(span: tuple[int, int]) -> None:
         start, stop = span

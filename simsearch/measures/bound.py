@@ -10,8 +10,8 @@ from simsearch.errors import OptionError
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure, evaluate, specialise
 from simsearch.vectors.arrays import constant_vector
-from simsearch.vectors.arrow import ArrowVectors, vector_type
-from simsearch.vectors.base import WORTH_A_THREAD_BYTES, Vectors
+from simsearch.vectors.arrow import batch_vectors, vector_type
+from simsearch.vectors.base import LEAST_ROW_BYTES, Vectors
 from simsearch.vectors.labels import Labels, label_type
 from simsearch.vectors.results import matrix_to_arrow, scores_to_arrow
 
@@ -52,12 +52,12 @@ class BoundMeasure:
         self._fill = specialise(measure, self._constants)
         number = pa.from_numpy_dtype(self._dtype)
         self.arrow_type = pa.list_(number, *measure.score_shape) if measure.score_shape else number
-        # The most rows that `score_matrices` takes; none unless the types tell that all operands fit.
+        # `score_matrices` is for operands whose types tell that they fit. For others, `plain_row_bytes` is None.
         widths = [operand_type.width or 0 for operand_type in self._types]
         is_simple = all(widths) and not measure.score_shape and not measure.multiplications
         is_simple &= not any(isinstance(operand, Labels) for operand in operands)  # a constant label may be null
         row_bytes = sum(width * t.dtype.itemsize for width, t in zip(widths, self._types, strict=True))
-        self.small_rows = WORTH_A_THREAD_BYTES // max(row_bytes, 128) if is_simple else 0
+        self.plain_row_bytes = max(row_bytes, LEAST_ROW_BYTES) if is_simple else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BoundMeasure, (self._measure, self._operands)
@@ -66,7 +66,7 @@ class BoundMeasure:
         return position == len(self._measure.vector_operands)
 
     def score_matrices(self, arrays: Sequence[Array]) -> Array:
-        """Score a small batch whose columns are plain arrays of one length, with less overhead. Undefined is NaN."""
+        """Score plain arrays of one length on this thread, with less overhead than `score`. Undefined is NaN."""
         remaining, matrices = iter(arrays), []
         for position, constant in enumerate(self._constants):
             if constant is not None:
@@ -90,7 +90,7 @@ class BoundMeasure:
             elif self._is_label(position):
                 operands.append(Labels(operand_type.name, next(remaining), first_row=first_row))
             else:
-                operands.append(ArrowVectors(operand_type.name, next(remaining), operand_type))
+                operands.append(batch_vectors(next(remaining), operand_type))
         scores = evaluate(self._measure, operands, self._dtype, first_row=first_row, fill_block=self._fill)
         if scores.ndim == 1:
             return scores_to_arrow(scores)

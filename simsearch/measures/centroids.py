@@ -14,6 +14,7 @@ from simsearch.errors import LimitError, SchemaError
 from simsearch.kernels import centroids
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
+from simsearch.kernels.product import aligned
 from simsearch.vectors.arrow import ArrowVectors, contiguous
 from simsearch.vectors.base import MOST_BLOCK_ROWS, VIEW_BYTES, Block, VectorType, block_spans, score_dtype
 from simsearch.vectors.results import allocate, lists_to_arrow, matrix_to_arrow
@@ -29,7 +30,7 @@ def _stored_dtype(vector_type: VectorType) -> np.dtype[Any]:
 
 def as_views(vectors: ArrowVectors) -> pa.Array:
     """Return each row's bytes as a binary view, which is empty if the row is not valid."""
-    views, spans = np.zeros((vectors.rows, 4), np.int32), block_spans([vectors], vectors.rows)
+    views, spans = allocate((vectors.rows, 4), np.dtype(np.int32)), block_spans([vectors], vectors.rows)
 
     def describe(number: int) -> pa.Buffer:
         start, stop = spans[number]
@@ -70,7 +71,7 @@ def group_means(lists: pa.ChunkedArray, vector_type: VectorType) -> pa.Array:
         groups = np.stack([firsts, stops, widths, places[:-1]], axis=1)
 
         def fill(span: tuple[int, int]) -> None:
-            part, scratch = slice(*span), np.empty((1, widths[slice(*span)].max()))
+            part, scratch = slice(*span), aligned((1, widths[slice(*span)].max()), np.dtype(np.float64))
             centroids.means(out, counts[part], groups[part], views, addresses, like, scratch)
 
         work = int(((stops - firsts) * widths).sum()) * like.itemsize

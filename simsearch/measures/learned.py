@@ -11,8 +11,9 @@ from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
+from simsearch.kernels.operands import Operand, as_operand
 from simsearch.measures.activations import Activation, checked_activation, fill_activated
-from simsearch.measures.base import Measure, require_widths
+from simsearch.measures.base import Measure, require_widths, takes_picked
 from simsearch.measures.linear import AnglePreservingMap, LinearMap, fill_mapped, keep
 from simsearch.measures.operations import Project
 from simsearch.measures.plain import Cosine, Dot
@@ -78,7 +79,8 @@ class Bilinear(Learned):
     def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
         folded = self._maps[position].in_float64(vector)
 
-        def fill(out: Array, *operands: Array) -> None:
+        @takes_picked
+        def fill(out: Array, *operands: Operand) -> None:
             fill_activated(out, self.activation, self.bias, lambda raw: _DOT.fill(raw, operands[1 - position], folded))
 
         return fill
@@ -124,8 +126,9 @@ class Trilinear(Learned):
     def _thirds(self) -> Array:
         return loadable(self.weight.reshape(3, -1).astype(np.float64))
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        a, b = map(loadable, operands)
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        a, b = map(as_operand, operands)
         fill_activated(out, self.activation, self.bias, lambda raw: scores.trilinear(raw[None], a, b, self._thirds))
 
 

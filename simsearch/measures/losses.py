@@ -9,14 +9,15 @@ from simsearch.errors import require_choice
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
-from simsearch.measures.base import Measure
+from simsearch.kernels.operands import Operand, as_operand
+from simsearch.measures.base import Measure, takes_picked
 from simsearch.options import finite_number
 
 Distance: TypeAlias = Literal["cosine", "euclidean", "manhattan"]
 
 
-def _pair_and_labels(a: Array, b: Array, similar: Array) -> tuple[Array, Array, Array]:
-    return loadable(a), loadable(b), loadable(similar.view(np.uint8).reshape(1, -1))
+def _pair_and_labels(a: Operand, b: Operand, similar: Operand) -> tuple[Operand, Operand, Array]:
+    return as_operand(a), as_operand(b), loadable(np.asarray(similar).view(np.uint8).reshape(1, -1))
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class CosineEmbeddingLoss(Measure):
     def __post_init__(self) -> None:
         object.__setattr__(self, "margin", finite_number("margin", self.margin))
 
-    def fill(self, out: Array, *operands: Array) -> None:
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
         a, b, similar = _pair_and_labels(*operands)
         scores.cosine_embedding_loss(out[None], a, b, similar, self.margin)
 
@@ -64,7 +66,8 @@ class ContrastiveLoss(_DistanceLoss):
     distance: Distance = "cosine"
     labelled = True
 
-    def fill(self, out: Array, *operands: Array) -> None:
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
         a, b, similar = _pair_and_labels(*operands)
         scores.contrastive_loss(out[None], a, b, similar, scores.DISTANCES.index(self.distance), self.margin)
 
@@ -81,6 +84,7 @@ class TripletLoss(_DistanceLoss):
     distance: Distance = "euclidean"
     vector_operands = ("anchor", "positive", "negative")
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        anchor, positive, negative = map(loadable, operands)
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        anchor, positive, negative = map(as_operand, operands)
         scores.triplet_loss(out[None], anchor, positive, negative, scores.DISTANCES.index(self.distance), self.margin)

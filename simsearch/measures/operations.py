@@ -10,20 +10,21 @@ import pyarrow as pa
 from simsearch import parallel
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
-from simsearch.kernels.lanes import loadable
-from simsearch.measures.base import Measure, require_widths, rows_by_widths
+from simsearch.kernels.operands import Operand, as_operand
+from simsearch.measures.base import Measure, require_widths, rows_by_widths, takes_picked
 from simsearch.measures.linear import LinearMap, fill_mapped, keep
 from simsearch.measures.weights import read_weight_and_bias
 from simsearch.vectors.arrow import ArrowVectors
-from simsearch.vectors.base import Block, VectorType, block_spans, score_dtype
+from simsearch.vectors.base import VectorType, block_spans, score_dtype
 from simsearch.vectors.results import allocate, lists_to_arrow
 
 
 class Norm(Measure):
     vector_operands = ("vectors",)
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        scores.norm(out[None], loadable(operands[0]))
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        scores.norm(out[None], as_operand(operands[0]))
 
 
 @dataclass(frozen=True)
@@ -38,38 +39,32 @@ class Normalize(Measure):
     def score_shape(self) -> tuple[int, ...]:
         return (self.width,)
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        scores.normalize(out, loadable(operands[0]))
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        scores.normalize(out, as_operand(operands[0]))
 
 
 def normalize_lists(vectors: ArrowVectors) -> pa.ChunkedArray:
     """Return x / |x| for a List column, whose rows each keep their own width."""
     dtype = score_dtype([vectors.type])
+    arrow_type = pa.large_list(pa.from_numpy_dtype(dtype))
 
     def normalize(span: tuple[int, int]) -> pa.Array:
-        block = vectors.block(*span)
-        parts, places, done = (
-            [lists_to_arrow(np.empty(0, dtype), np.zeros(1, np.int64))],
-            np.full(span[1] - span[0], -1),
-            0,
-        )
+        block, places = vectors.block(*span), np.full(span[1] - span[0], -1)
+        parts: list[pa.Array] = []  # one for each width
+        done = 0
         for rows in rows_by_widths([block], np.ones(len(places), bool) if block.valid is None else block.valid):
-            matrix = (
-                block.matrix
-                if isinstance(block, Block) and len(rows) == len(places)
-                else block.taker(rows)(slice(None))
-            )
-            units = allocate(matrix.shape, dtype)
-            scores.normalize(units, loadable(matrix))
+            picked = block.pick(rows)
+            units = allocate(picked.shape, dtype)
+            scores.normalize(units, as_operand(picked))
             parts.append(lists_to_arrow(units.reshape(-1), np.arange(len(rows) + 1) * units.shape[1]))
             places[rows] = np.where(np.isnan(units[:, 0]), -1, done + np.arange(len(rows)))
             done += len(rows)
-        if len(parts) == 2 and places.min() >= 0:
-            return parts[1]
-        return pa.concat_arrays(parts).take(pa.array(places, mask=places < 0))
+        if len(parts) == 1 and places.min() >= 0:
+            return parts[0]
+        return pa.chunked_array(parts, arrow_type).combine_chunks().take(pa.array(places, mask=places < 0))
 
-    pieces = parallel.run(normalize, block_spans([vectors], vectors.rows))
-    return pa.chunked_array(pieces, pa.large_list(pa.from_numpy_dtype(dtype)))
+    return pa.chunked_array(parallel.run(normalize, block_spans([vectors], vectors.rows)), arrow_type)
 
 
 class Project(Measure):

@@ -7,8 +7,8 @@ import numpy as np
 
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
-from simsearch.kernels.lanes import loadable
-from simsearch.measures.base import Measure
+from simsearch.kernels.operands import Operand, as_operand
+from simsearch.measures.base import Measure, takes_picked
 from simsearch.options import finite_number
 
 
@@ -24,8 +24,9 @@ class Cosine(_Plain):
     0.96
     """
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        scores.cosine(out[None], *map(loadable, operands))
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        scores.cosine(out[None], *map(as_operand, operands))
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Dot(_Plain):
     def __hash__(self) -> int:
         return hash(repr(self.scale))
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        a, b = map(loadable, operands)
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        a, b = map(as_operand, operands)
         factor = 1 / math.sqrt(a.shape[1]) if self.scale is True else 1.0 if self.scale is False else self.scale
         scores.dot(out[None], a, b, factor)
 
@@ -64,8 +66,9 @@ class Euclidean(_Plain):
 
     higher_is_closer = False
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        scores.euclidean(out[None], *map(loadable, operands))
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        scores.euclidean(out[None], *map(as_operand, operands))
 
 
 @dataclass(frozen=True)
@@ -78,5 +81,6 @@ class Manhattan(_Plain):
 
     higher_is_closer = False
 
-    def fill(self, out: Array, *operands: Array) -> None:
-        scores.manhattan(out[None], *map(loadable, operands))
+    @takes_picked
+    def fill(self, out: Array, *operands: Operand) -> None:
+        scores.manhattan(out[None], *map(as_operand, operands))

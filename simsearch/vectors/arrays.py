@@ -15,7 +15,7 @@ from simsearch.vectors.base import Block, Vectors, VectorType
 
 def as_numbers(name: str, value: Any) -> Array:
     """Return an array of floats or integers, with NaN for None and for masked elements."""
-    if isinstance(value, np.ma.MaskedArray):
+    if np.ma.is_masked(value):
         return np.ma.filled(value.astype(value.dtype if value.dtype.kind == "f" else np.float32), np.nan)
     if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy refuses if it has a gradient, or is bfloat16
         value = value.detach().cpu()

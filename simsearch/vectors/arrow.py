@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from simsearch.errors import SchemaError
@@ -70,6 +71,10 @@ def contiguous(piece: pa.ChunkedArray) -> pa.Array:
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
+def _is_fragmented(chunk_count: int, size: float) -> bool:
+    return chunk_count > 1 and size < chunk_count * _SMALL_CHUNK_BYTES
+
+
 class ArrowVectors(Vectors):
     def __init__(self, name: str, column: Any, known_type: VectorType | None = None) -> None:
         self.column = as_chunked(column)
@@ -80,7 +85,7 @@ class ArrowVectors(Vectors):
         else:
             self.row_bytes = max(1, self.type.width * self.type.dtype.itemsize)
         chunk_count = self.column.num_chunks
-        self.copies = chunk_count > 1 and self.rows * self.row_bytes < chunk_count * _SMALL_CHUNK_BYTES
+        self.copies = _is_fragmented(chunk_count, self.rows * self.row_bytes)
         self._only_chunk = contiguous(self.column) if chunk_count == 1 else None
 
     @cached_property
@@ -126,3 +131,23 @@ class ArrowVectors(Vectors):
         if (widths != widths[0]).any():
             return RaggedBlock(values, starts, widths, valid)
         return Block(values[offsets[0] : offsets[-1]].reshape(rows, widths[0]), None if valid.all() else valid)
+
+
+class _FragmentedSeries(Vectors):
+    """A Polars column of many small chunks. Polars joins them in less time than it takes to export each."""
+
+    copies = True
+
+    def __init__(self, series: pl.Series, known_type: VectorType) -> None:
+        self._series, self.type, self.rows = series, known_type, len(series)
+        self.row_bytes = max(1, int(series.estimated_size()) // max(1, self.rows))
+
+    def block(self, start: int, stop: int) -> Block | RaggedBlock:
+        return ArrowVectors(self.type.name, self._series[start:stop].rechunk(), self.type).block(0, stop - start)
+
+
+def batch_vectors(column: Any, known_type: VectorType) -> Vectors:
+    """Read one batch of a column whose type has been checked."""
+    if isinstance(column, pl.Series) and _is_fragmented(column.n_chunks(), column.estimated_size()):
+        return _FragmentedSeries(column, known_type)
+    return ArrowVectors(known_type.name, column, known_type)

@@ -1,21 +1,22 @@
 """What every source of vectors offers: a type that is known up front, and blocks of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from simsearch import parallel
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
+from simsearch.kernels.operands import Operand, Picked
 
 # A view costs nothing, so it can be long enough to hide Python's overhead. A copy should stay in the cache.
 VIEW_BYTES, COPY_BYTES = 32 << 20, 4 << 20
 MOST_BLOCK_ROWS = 1 << 17
-WORTH_A_THREAD_BYTES = 4 << 20
+WORTH_A_THREAD_BYTES = 8 << 20
+LEAST_ROW_BYTES = 64  # a narrower row takes as long to score
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -44,9 +45,10 @@ class Block(NamedTuple):
     def widths(self) -> Array:
         return np.broadcast_to(self.matrix.shape[1], len(self.matrix))
 
-    def taker(self, rows: Array) -> Callable[[slice], Array]:
-        """Return a function that copies a stretch of these rows into a matrix. A block of one row stands for all."""
-        return lambda part: self.matrix.take(rows[part], axis=0) if len(self.matrix) > 1 else self.matrix
+    def pick(self, rows: Array) -> Operand:
+        """Return these rows. A block of one row stands for all."""
+        count, width = self.matrix.shape
+        return Picked(self.matrix.reshape(1, -1), rows * width, width) if count > 1 else self.matrix
 
 
 class RaggedBlock(NamedTuple):
@@ -57,14 +59,9 @@ class RaggedBlock(NamedTuple):
     widths: Array
     valid: Array
 
-    def taker(self, rows: Array) -> Callable[[slice], Array]:
-        """Return a function that copies a stretch of these rows, which are valid and share a width, into a matrix."""
-        starts, width = self.starts[rows], int(self.widths[rows[0]])
-        places, misfits = np.divmod(starts - starts.min(), width)
-        if misfits.any():
-            return lambda part: sliding_window_view(self.values, width)[starts[part]]
-        matrix = self.values[starts.min() : starts.max() + width].reshape(-1, width)
-        return lambda part: matrix.take(places[part], axis=0)  # unlike indexing, this lets go of the GIL
+    def pick(self, rows: Array) -> Operand:
+        """Return these rows, which are valid and share a width."""
+        return Picked(self.values[None], self.starts[rows], int(self.widths[rows[0]]))
 
 
 class Vectors(ABC):
@@ -98,7 +95,7 @@ class Vectors(ABC):
             raise SchemaError(f"{self.type.name} should hold vectors of width {width}; found {found}")
         if not valid.any():
             return Block(np.zeros((stop - start, width), self.type.dtype), valid)
-        return Block(block.taker(np.where(valid, np.arange(stop - start), valid.argmax()))(slice(None)), valid)
+        return Block(np.asarray(block.pick(np.where(valid, np.arange(stop - start), valid.argmax()))), valid)
 
 
 def at_row(first_row: int | None, row: int) -> str:
@@ -114,7 +111,7 @@ def block_spans(columns: Sequence[Vectors], rows: int, cost: int = 0) -> list[tu
     whole = [column for column in columns if column.rows == rows]
     row_bytes = max(1, sum([column.row_bytes for column in whole]))
     inner_edges = [edge for column in whole for edge in column.edges()]
-    worth_a_thread = max(WORTH_A_THREAD_BYTES // max(row_bytes, cost, 128), 1)
+    worth_a_thread = max(WORTH_A_THREAD_BYTES // max(row_bytes, cost, LEAST_ROW_BYTES), 1)
     if 0 < rows <= worth_a_thread and not inner_edges:
         return [(0, rows)]
     limit = COPY_BYTES if any(column.copies for column in whole) else VIEW_BYTES

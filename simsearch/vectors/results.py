@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from simsearch.kernels.jit import Array
 
-_POOLED_BYTES = 1 << 20
-_STEP = 1 << 18  # scores checked for NaN at a time
+_POOLED_BYTES = 64 << 10
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -28,11 +27,8 @@ def _numbers(values: Array, bitmap: pa.Buffer | None = None) -> pa.Array:
 
 def scores_to_arrow(scores: Array) -> pa.Array:
     """NaN becomes null."""
-    if len(scores) <= _STEP:
-        return _numbers(scores, _bitmap(np.isnan(scores)))
-    parts = (scores[start : start + _STEP] for start in range(0, len(scores), _STEP))
-    bitmap = np.concatenate([np.packbits(part == part, bitorder="little") for part in parts])
-    return _numbers(scores, pa.py_buffer(bitmap))
+    has_nan = math.isnan(scores.max(initial=0.0))  # quicker than making a mask
+    return _numbers(scores, _bitmap(np.isnan(scores)) if has_nan else None)
 
 
 def matrix_to_arrow(matrix: Array, *, undefined_together: bool) -> pa.Array:

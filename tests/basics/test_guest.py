@@ -70,6 +70,9 @@ for name, dtype in ("cosine", "i1"), ("euclidean", "f4"), ("trilinear", "f4"), (
         operands = random_operands(measure, 19, width, dtype)
         assert_close(measure(*operands), expected(measure, *operands))
 a = random_operands(ss.Cosine(), 19, 37, "f2")[0]
+for width in 3, 37:
+    rows = [None, *a[:, :width].astype("f4")]
+    assert (ss.Cosine()(rows, rows)[1:] == 1).all()
 found = pl.DataFrame({"a": a}).select(ss.sim("a").normalize(), mean=ss.sim("a").mean())
 assert_close(found["a"].to_numpy(), a / norm(a.astype(float))[:, None])
 assert_close(found["mean"][0].to_numpy(), a.mean(axis=0, dtype=float))

@@ -71,13 +71,7 @@ def test_a_stream_is_read_as_it_is_asked_for_and_in_constant_memory():
     assert max(held) - min(held) < 20 * TABLE.nbytes
 
 
-@pytest.mark.parametrize("name", ["cosine", "triplet", "trilinear", "bilinear", "projection", "multi-head"])
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
-def test_a_column_is_neither_copied_nor_widened(name, dtype):
-    measure = CASES[name](128)
-    table = pa.table(
-        {str(n): fixed(np.tile(x, (400, 1))) for n, x in enumerate(random_operands(measure, 100, 128, dtype))}
-    )
+def peak_memory(measure, table):
     scorer = ss.BatchScorer(measure, *table.column_names)
     scorer(table.slice(0, 100))
     pool = pa.proxy_memory_pool(default := pa.default_memory_pool())
@@ -85,11 +79,25 @@ def test_a_column_is_neither_copied_nor_widened(name, dtype):
     tracemalloc.start()
     try:
         scorer(table)
-        peak = tracemalloc.get_traced_memory()[1] + pool.max_memory()
+        return tracemalloc.get_traced_memory()[1] + pool.max_memory()
     finally:
         tracemalloc.stop()
         pa.set_memory_pool(default)
-    assert peak < 1e6 + 1.6e6 * pl.thread_pool_size() * bool(measure.multiplications)
+
+
+@pytest.mark.parametrize("name", ["cosine", "triplet", "trilinear", "bilinear", "projection", "multi-head"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+def test_a_column_is_neither_copied_nor_widened(name, dtype):
+    measure = CASES[name](128)
+    table = pa.table(
+        {str(n): fixed(np.tile(x, (400, 1))) for n, x in enumerate(random_operands(measure, 100, 128, dtype))}
+    )
+    assert peak_memory(measure, table) < 1e6 + 1.6e6 * pl.thread_pool_size() * bool(measure.multiplications)
+
+
+def test_a_list_column_with_nulls_is_not_copied():
+    column = pa.array([None if row % 50 == 0 else np.ones(1000, np.float32) for row in range(2000)])
+    assert peak_memory(ss.Cosine(), pa.table({"a": column, "b": column})) < column.nbytes / 20
 
 
 def test_vector_results_can_be_written_to_parquet(tmp_path):

@@ -210,3 +210,31 @@ def test_a_measure_of_ones_own_works_everywhere():
 
     for name in "call", "eager", "table":
         np.testing.assert_array_equal(INTERFACES[name](Chebyshev(), pa.array([[1, 5], None]), [0, 1]), [4, np.nan])
+
+
+def test_a_subclass_with_its_own_fill_is_given_matrices():
+    class FirstTwo(ss.Dot):
+        def fill(self, out, a, b):
+            super().fill(out, a[:, :2].copy(), b[:, :2].copy())
+
+    rows = pa.array([[1.0, 2.0, 9.0], None, [3.0, 4.0, 9.0]])
+    np.testing.assert_array_equal(FirstTwo()(rows, rows), [5, np.nan, 25])
+
+
+@pytest.mark.parametrize("measure", [COSINE, ss.Manhattan()], ids=repr)
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
+@pytest.mark.parametrize("width", range(1, 9))
+def test_a_narrow_row_scores_the_same_wherever_it_lies(measure, dtype, width):
+    a, b = reference.random_operands(measure, 65, width, dtype)
+    whole = measure(a, b)
+    assert_close(whole, expected(measure, a, b), 1e-7)
+    for rows in 1, 15, 16, 17, 32, 33:
+        np.testing.assert_array_equal(measure(a[-rows:], b[-rows:]), whole[-rows:])
+    np.testing.assert_array_equal(measure(a, b[0]), measure(a, b[[0] * 65]))
+    if dtype == np.float64:
+        lists = pa.array([None if row == 20 else vector for row, vector in enumerate(a)])
+        np.testing.assert_array_equal(measure(lists, b), np.where(np.arange(65) == 20, np.nan, whole))
+
+
+def test_a_masked_array_with_nothing_masked_keeps_its_integers():
+    assert ss.Manhattan()(np.ma.array([2**24 + 1]), [2**24]) == 1

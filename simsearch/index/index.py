@@ -276,7 +276,7 @@ class Index:
     @property
     def schema(self) -> pl.Schema:
         """The id column, if there is one, and the kept columns."""
-        return pl.Schema({name: dtype for name, dtype in self.snapshot.schema.items() if name != ROW_NUMBER})
+        return pl.Schema(self.snapshot.kept_schema)
 
     @property
     def recall(self) -> float:
@@ -294,4 +294,4 @@ class Index:
     @property
     def nbytes(self) -> int:
         """The memory of vectors, codes, ids and columns, mapped or not."""
-        return sum(segment.corpus.nbytes + int(segment.table.estimated_size()) for segment in self.snapshot.segments)
+        return sum(segment.nbytes for segment in self.snapshot.segments)

@@ -58,8 +58,9 @@ class Groups:
         keys = self._by_place(keys)
         if self._range is not None:
             low, high = self._range
-            values = keys.to_series().cast(pl.Int64, strict=False).fill_null(low - 1).to_numpy()
-            return np.asarray(np.clip(values, low - 1, high + 1) - low)  # one past the last group is an empty one
+            key = keys.to_series().cast(pl.Int64, strict=False)
+            values = (key.fill_null(low - 1) if key.has_nulls() else key).to_numpy()
+            return np.asarray(values.clip(low - 1, high + 1) - low)  # one past the last group is an empty one
         joined = keys.lazy().join(self._distinct, on=keys.columns, how="left", maintain_order="left")
         groups = joined.select(pl.col("group").cast(pl.Int64).fill_null(-1))
         return groups.collect(engine="in-memory").to_series().to_numpy()

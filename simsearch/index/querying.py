@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from simsearch.errors import OptionError, SchemaError, require_columns, require_unused
-from simsearch.index.snapshot import ROW_NUMBER, Snapshot
+from simsearch.index.snapshot import Snapshot
 from simsearch.index.table import Input, read_input
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits
@@ -17,6 +17,7 @@ from simsearch.search.rows import Rows, read_rows, report_undefined
 DEFAULT_K = 10
 MAX_HITS = 50_000_000
 _HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.uint32()})
+_NO_POSITIONS = pl.Series(dtype=pl.Int64)
 
 Keys = str | Sequence[str] | Mapping[str, str]
 Columns = str | pl.Expr | Sequence[str | pl.Expr]
@@ -59,7 +60,7 @@ def query_keys(snapshot: Snapshot, given: Input, by: Keys) -> pl.DataFrame:
         raise OptionError("by must name at least one column")
     table = _table_of(given, "by")
     require_columns(names, table.columns)
-    require_columns(names.values(), [name for name in snapshot.schema if name != ROW_NUMBER])
+    require_columns(names.values(), snapshot.kept_schema)
     return pl.DataFrame({theirs: table[ours] for ours, theirs in names.items()})
 
 
@@ -74,16 +75,23 @@ def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
     return snapshot.positions_of(ids)
 
 
+def _kept_columns(snapshot: Snapshot, columns: Columns, positions: pl.Series) -> list[pl.Series]:
+    wanted = columns if isinstance(columns, list | tuple) else [columns]
+    if all(isinstance(name, str) and name in snapshot.kept_schema for name in wanted):
+        return [snapshot.table.get_column(str(name))[positions] for name in dict.fromkeys(wanted)]  # with no query
+    return snapshot.select(columns, positions).get_columns()
+
+
 def check_columns(snapshot: Snapshot, columns: Columns | None) -> None:
     if columns is not None:
-        names = snapshot.select(snapshot.schema.to_frame(), columns).columns
+        names = [column.name for column in _kept_columns(snapshot, columns, _NO_POSITIONS)]
         require_unused(_HITS.names, names, "ask for it as pl.col(name).alias(another_name)")
 
 
 def hits_frame(snapshot: Snapshot, hits: Hits, columns: Columns | None) -> pl.DataFrame:
     frame = pl.DataFrame(pa.RecordBatch.from_arrays([*hits, hits.ranks()], schema=_HITS))
     if columns is not None:
-        frame = frame.with_columns(*snapshot.select(snapshot.table[frame["id"]], columns))
+        frame = frame.with_columns(_kept_columns(snapshot, columns, frame.to_series(1)))
     return frame if snapshot.ids_are_positions else frame.replace_column(1, snapshot.ids[frame.to_series(1)])
 
 

@@ -26,6 +26,12 @@ class Segment:
     def __len__(self) -> int:
         return len(self.removed_in)
 
+    @property
+    def nbytes(self) -> int:
+        arrays = self.corpus.rows.matrix.nbytes + self.corpus.rows.defined.nbytes + self.removed_in.nbytes
+        grouped = 0 if self._grouping is None else self._grouping[2].nbytes
+        return int(arrays + self.corpus.nbytes + grouped + self.table.estimated_size())
+
     def is_live(self, version: int, rows: Array | slice = slice(None)) -> Array:
         removed_in = self.removed_in[rows]
         live: Array = (removed_in == 0) | (removed_in > version)
@@ -46,7 +52,7 @@ class Segment:
         if not len(places):
             return places, places
         rows = order[firsts[places] + np.arange(len(places)) - (np.cumsum(counts) - counts)[places]]
-        same = ids.gather(places).eq_missing(self._ids.gather(rows)).to_numpy()
+        same = ids[places].eq_missing(self._ids[rows]).to_numpy()
         return places[same], rows[same]
 
     def grouped_like(self, keys: pl.DataFrame) -> tuple[Corpus, Array]:

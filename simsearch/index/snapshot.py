@@ -14,6 +14,7 @@ from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits, merge, require_few_hits
 from simsearch.search.rows import Metric, Rows
 from simsearch.search.run import search
+from simsearch.vectors.arrow import bits
 
 ROW_NUMBER = "__row_number__"  # the id column of an index that was given none
 
@@ -23,6 +24,11 @@ class Settings(NamedTuple):
     on: str | None
     recall: float  # the target
     sample: Rows | None  # queries to measure recall on
+
+
+def _visible(table: pl.DataFrame) -> pl.DataFrame:
+    """Return the columns that users know of."""
+    return table.drop(ROW_NUMBER) if table.columns[0] == ROW_NUMBER else table
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,10 @@ class Snapshot:
     @cached_property
     def schema(self) -> pl.Schema:
         return self.segments[-1].table.schema  # in older segments, a column may still be all nulls and untyped
+
+    @cached_property
+    def kept_schema(self) -> pl.Schema:
+        return _visible(self.segments[-1].table).schema
 
     @cached_property
     def starts(self) -> Array:
@@ -75,6 +85,10 @@ class Snapshot:
     def live_table(self) -> pl.DataFrame:
         return self.table[self.live_positions] if any(self.removed) else self.table
 
+    @cached_property
+    def _visible_live(self) -> pl.DataFrame:
+        return _visible(self.live_table)
+
     def rows_at(self, positions: Array) -> Rows:
         """Copy the vectors at these positions, which must be ascending."""
         pieces = np.split(positions, np.searchsorted(positions, self.starts[1:-1]))
@@ -104,24 +118,28 @@ class Snapshot:
             return None
         if not isinstance(where, pl.Expr):
             raise OptionError(f"where must be a Polars expression; found {where!r}")
-        result = self.select(self.live_table, where)
-        if result.width != 1 or result.dtypes[0] not in (pl.Boolean(), pl.Null()) or len(result) not in (1, len(self)):
+        result = self.select(where)
+        if result.dtypes not in ([pl.Boolean()], [pl.Null()]) or len(result) not in (1, len(self)):
             raise SchemaError(f"where should give one Boolean per row; found {len(result):,} rows of {result.dtypes}")
-        passes = result.to_series().cast(pl.Boolean).fill_null(False).to_numpy()
+        flags = result.to_series()
+        if flags.has_nulls() or flags.dtype == pl.Null:
+            flags = flags.cast(pl.Boolean).fill_null(False)
+        passes = bits(flags.to_arrow(), 1) if len(flags) else np.empty(0, bool)  # several times faster than to_numpy
         if len(passes) == self.starts[-1]:
             return passes
         allowed = np.zeros(self.starts[-1], bool)
         allowed[self.live_positions] = passes
         return allowed
 
-    @staticmethod
-    def select(table: pl.DataFrame, expressions: Any) -> pl.DataFrame:
-        """Run a user's expressions over the columns that they know of."""
-        visible = table.drop(ROW_NUMBER) if table.columns[0] == ROW_NUMBER else table
+    def select(self, expressions: Any, positions: pl.Series | None = None) -> pl.DataFrame:
+        """Run a user's expressions over the live rows, or else gather just the columns they need at `positions`."""
         try:
-            return visible.select(expressions)
+            if positions is None:
+                return self._visible_live.select(expressions)
+            gathered = _visible(self.table).lazy().select(pl.all().gather(positions))
+            return gathered.select(expressions).collect(engine="in-memory")
         except pl.exceptions.ColumnNotFoundError as error:
-            kept = ", ".join(map(repr, visible.columns)) or "none"
+            kept = ", ".join(map(repr, self.kept_schema)) or "none"
             raise SchemaError(f"{str(error).split(';')[0]}; the index's columns are {kept}") from None
         except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError, pl.exceptions.SchemaError) as error:
             raise SchemaError(

@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,19 @@ MOST_CORPUS_ROWS = 2**31 - 1
 TINY_PAIRS = 256  # so few are scored without a screen
 
 
+class Layout(NamedTuple):
+    order: Array  # each slot's row
+    bounds: Array  # each group's first slot, then the end
+
+
+def _lay_out(defined: Array, groups: Array | None) -> Layout:
+    order = np.flatnonzero(defined if groups is None else defined & (groups >= 0))
+    sizes = [len(order)] if groups is None else np.bincount(groups[order], minlength=1)
+    if groups is not None and len(sizes) > 1:
+        order = np.sort((groups[order].astype(np.int64) << 32) | order) & 0xFFFFFFFF
+    return Layout(order.astype(np.int32), np.concatenate([[0], np.cumsum(sizes)]))
+
+
 class Corpus:
     """Immutable rows, with the defined ones laid out in slots, group after group.
 
@@ -26,25 +39,16 @@ class Corpus:
     chooses which to visit.
     """
 
-    def __init__(
-        self, rows: Rows, groups: Array | None = None, lists: "Lists | None" = None, group_count: int = 1
-    ) -> None:
+    def __init__(self, rows: Rows, groups: Array | Layout | None = None, lists: "Lists | None" = None) -> None:
         if len(rows) > MOST_CORPUS_ROWS:
             raise LimitError(f"one block of a search takes at most {MOST_CORPUS_ROWS:,} rows; found {len(rows):,}")
-        self.rows, self.lists = rows, lists
-        order = np.flatnonzero(rows.defined if groups is None else rows.defined & (groups >= 0))
-        sizes = np.array([len(order)])
-        if groups is not None:
-            sizes = np.bincount(groups[order], minlength=group_count if lists is None else len(lists.centroids))
-            if len(sizes) > 1:
-                order = np.sort((groups[order].astype(np.int64) << 32) | order) & 0xFFFFFFFF
-        self.order = frozen(order.astype(np.int32))  # each slot's row
-        self.bounds = np.concatenate([[0], np.cumsum(sizes)])  # each group's first slot, then the end
+        order, self.bounds = groups if isinstance(groups, Layout) else _lay_out(rows.defined, groups)
+        self.rows, self.lists, self.order = rows, lists, frozen(order)
         self._codes: Codes | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Corpus, (self.rows, self.groups(), self.lists)
+        return Corpus, (self.rows, Layout(self.order, self.bounds), self.lists)
 
     def groups(self) -> Array:
         groups = np.full(len(self.rows), -1, np.int32)
@@ -53,11 +57,8 @@ class Corpus:
 
     def restricted(self, allowed: Array) -> "Corpus":
         """Return the allowed rows alone, in the same groups, sharing the matrix."""
-        subset = Corpus.__new__(Corpus)
         slots = np.flatnonzero(allowed if self.ascending and len(self.order) == len(allowed) else allowed[self.order])
-        subset.rows, subset.lists, subset._codes, subset._lock = self.rows, self.lists, None, threading.Lock()
-        subset.order, subset.bounds = frozen(self.order[slots]), np.searchsorted(slots, self.bounds)
-        return subset
+        return Corpus(self.rows, Layout(self.order[slots], slots.searchsorted(self.bounds)), self.lists)
 
     @property
     def ascending(self) -> bool:
@@ -82,9 +83,10 @@ class Corpus:
 
     @property
     def nbytes(self) -> int:
+        """The memory beside that of the rows, which other corpora may share."""
         codes = 0 if self._codes is None else self._codes.packed.nbytes
         lists = 0 if self.lists is None else self.lists.nbytes
-        return int(self.rows.matrix.nbytes + self.rows.defined.nbytes + self.order.nbytes + codes + lists)
+        return int(self.order.nbytes + codes + lists)
 
     @cached_property
     def _lengths(self) -> Array:

@@ -29,7 +29,7 @@ Engine = Literal["auto", "int8", "faiss"]
 
 # Rough costs, in int8 products of one query with one row. They choose between ways that give the same answer.
 _READ_COST, _EXACT_COST, _CODING_COST, _QUERY_COST = 15, 50, 300, 2_000
-_WORTH_THREADS = 100_000_000  # cost times width
+_WORTH_THREADS = 200_000_000  # cost times width
 _LEAST_WIDTH = 32  # narrower rows cost no less
 _FEW_QUERIES = 48  # per thread
 NO_GROUPS = np.empty((0, 1), np.int64)

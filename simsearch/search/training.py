@@ -52,7 +52,7 @@ def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
         groups = np.full(len(rows), -1, np.int32)
         router, groups[rounds[-1]] = _cluster(rows.matrix, rounds, count, advance)
         groups[held_out] = _assign(router, rows.matrix, held_out, advance)
-        corpus = Corpus(rows, groups[firsts], group_count=count)
+        corpus = Corpus(rows, groups[firsts])
         if sample is None:
             evidence = _measure(corpus, router, rows.take(held_out), is_distinct, held_out)
         else:

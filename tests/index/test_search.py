@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import simsearch as ss
+from simsearch.kernels.tile import instruction_set
 from tests.search.reference import brute_force, clustered, each_engine, true_scores
 
 AXES = [[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0]]
@@ -262,3 +263,20 @@ def test_from_faiss_keeps_labels_and_answers(recipe, labelled):
 def test_from_faiss_refuses_other_kinds(theirs, message):
     with pytest.raises(ss.SchemaError, match=message):
         ss.Index.from_faiss(theirs)
+
+
+def test_columns_are_names_taken_as_they_are_or_expressions_over_the_hits():
+    index = ss.Index.build(pl.DataFrame({"emb": [[1.0, 0], [0, 1], [1, 1]], "*": ["x", "y", "z"], "n": [1, 2, 4]}))
+    assert index.search([1, 0], k=2, columns="*").select(pl.nth(-1)).to_series().to_list() == ["x", "z"]
+    hits = index.search([1, 0], k=2, columns=["n", pl.col("n").sum().alias("total")])
+    assert hits["n", "total"].rows() == [(1, 5), (4, 5)]
+    with pytest.raises(ss.SchemaError, match="columns are '\\*', 'n'"):
+        index.search([1, 0], columns="__row_number__")
+
+
+def test_memory_counts_the_codes_made_for_by():
+    frame = pl.DataFrame({"emb": np.random.default_rng(0).normal(size=(2_000, 64)), "shop": np.arange(2_000) % 2})
+    index = ss.Index.build(frame)
+    before = index.nbytes
+    index.search(frame, by="shop")
+    assert index.nbytes - before >= 2_000 * (64 if instruction_set() else 4)

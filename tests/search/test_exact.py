@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import simsearch as ss
 from simsearch import parallel
+from simsearch.kernels.scan import MOST_K
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import merge
@@ -118,6 +119,14 @@ def test_a_large_k_is_exact_even_where_its_guessed_cutoff_is_too_high(engine, ki
     corpus, queries = rows_of(matrix[:1_500]), rows_of(matrix[1_500:])  # a few in a thousand guesses fail
     hits = search(Corpus(corpus), queries, k=64, engine=engine)
     assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), 64)
+
+
+@each_engine
+def test_a_k_too_large_for_the_screen_to_track(engine):
+    matrix = awkward("normal", 30_002, 8, np.random.default_rng(3))
+    corpus, queries = rows_of(matrix[2:]), rows_of(matrix[:2])
+    hits = search(Corpus(corpus), queries, k=MOST_K + 1, engine=engine)
+    assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), MOST_K + 1)
 
 
 @each_engine

@@ -13,11 +13,16 @@ import numpy as np
 import polars as pl
 
 from benchmarks import datasets
-from benchmarks.harness import Case, Contender
+from benchmarks.harness import Case, Contender, best_blas
 
 FOLDER = datasets.CACHE / "files"
 TEXT_ROWS = 5_000
 COPY = "import sys, polars as pl; pl.scan_parquet(sys.argv[1]).sink_parquet(sys.argv[2])"
+FAISS_JOIN = """import sys, faiss, polars as pl
+left, right = (pl.read_parquet(path)["emb"].to_numpy(writable=True) for path in sys.argv[1:3])
+faiss.normalize_L2(left), faiss.normalize_L2(right)
+scores, rows = faiss.knn(left, right, 10, faiss.METRIC_INNER_PRODUCT)
+pl.DataFrame({"row": rows.ravel(), "score": scores.ravel()}).write_parquet(sys.argv[-1])"""
 # A child's peak memory starts from its parent's, so a small process in between starts it and reports.
 MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
@@ -167,6 +172,55 @@ def _text_cases(style: str) -> list[Case]:
     ]
 
 
+def _json_lines_file() -> Path:
+    frame = pl.DataFrame({"id": range(TEXT_ROWS), "emb": datasets.wordnet()[:TEXT_ROWS].astype(np.float64)})
+    return _made(f"vectors-{TEXT_ROWS}.jsonl", frame.write_ndjson)
+
+
+def _json_lines_case() -> Case:
+    def ours() -> Callable[[], pl.Series]:
+        import simsearch as ss
+
+        path = _json_lines_file()
+        return lambda: ss.scan(path).collect()["emb"]
+
+    def polars(typed_from: int | None) -> Callable[[], pl.Series]:
+        path = _json_lines_file()
+        return lambda: pl.read_ndjson(path, infer_schema_length=typed_from)["emb"]
+
+    contenders = [
+        Contender("ss.scan", ours, _matrix, ours=True),
+        Contender("Polars, typed from every line", partial(polars, None), _matrix),
+        Contender("Polars, which drops keys first seen after line 100", partial(polars, 100), _matrix),
+    ]
+    return Case(f"JSON Lines, {TEXT_ROWS:,} x 384", contenders, _identical)
+
+
+def _join_case(queries: int, rows: int) -> Case:
+    def stored(name: str, part: slice) -> Path:
+        return _made(
+            f"{name}.parquet", lambda path: pl.DataFrame({"emb": datasets.wordnet()[part]}).write_parquet(path)
+        )
+
+    def run(*arguments: str) -> Callable[[], int]:
+        left, right = stored(f"last-{queries}", slice(-queries, None)), stored(f"first-{rows}", slice(rows))
+        return _process(*arguments, left, right, "-o", FOLDER / "out.parquet")
+
+    def scores(_peak: int) -> np.ndarray:
+        return pl.read_parquet(FOLDER / "out.parquet")["score"].to_numpy()
+
+    def compare(ours: np.ndarray, other: np.ndarray) -> str:
+        assert ours.shape == other.shape == (10 * queries,)
+        assert np.abs(ours - other).max() < 1e-5
+        return "agrees"
+
+    contenders = [
+        Contender("simsearch join", partial(run, "-m", "simsearch", "join", "-q", "-k", "10"), scores, ours=True),
+        Contender("a script of Polars and FAISS, best BLAS", partial(run, "-c", FAISS_JOIN), scores, env=best_blas()),
+    ]
+    return Case(f"join {queries:,} x {rows:,}, Parquet to Parquet, whole process", contenders, compare)
+
+
 def _help_case() -> Case:
     contenders = [
         Contender("simsearch --help", partial(_process, "-m", "simsearch", "--help"), lambda _peak: None, ours=True),
@@ -177,4 +231,5 @@ def _help_case() -> Case:
 
 def cases() -> list[Case]:
     texts = [case for style in STYLES for case in _text_cases(style)]
-    return [_score_case(40_000), _score_case(400_000), *texts, _help_case()]
+    joins = [_join_case(100, 1_000), _join_case(10_000, 100_000)]
+    return [_score_case(40_000), _score_case(400_000), *joins, *texts, _json_lines_case(), _help_case()]

@@ -1,8 +1,8 @@
 """What a command reads: tables and saved indexes, with the columns that the command line names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -15,7 +15,7 @@ from simsearch.io.batches import Batches
 from simsearch.io.columns import column, convert_vectors, find_column
 from simsearch.io.paths import TEXT_KINDS, is_url, locate
 from simsearch.io.read import find_vector_columns, open_table
-from simsearch.jobs.parquet import ParquetTable, close_cursors
+from simsearch.jobs.parquet import ParquetTable
 from simsearch.progress import progress
 
 BLOCK_BYTES = 17 << 20  # just over the row groups that jobs write, which Polars then reads whole
@@ -95,15 +95,12 @@ class Input(Source):
         self.path, self.name, self._source = path, name, locate(path)
         self._vectors: list[str] = []
         self._conversions: dict[str, Callable[[pl.Series, int], pl.Series]] = {}
-        self._rows_read = 0
         with self.blamed():
             self._table = open_table(path, **reading)
             self.schema = self._table.collect_schema()
-
-    @cached_property
-    def rows(self) -> int:
-        """Ask once a text file has been read, which spares a pass over it."""
-        return self._rows_read or int(self._table.lazy().select(pl.len()).collect().item())
+            # Counted now, before the output can take the file's place; or else as it is read.
+            is_cheap = isinstance(self._table, pl.LazyFrame)
+            self.rows: int | None = self._table.lazy().select(pl.len()).collect().item() if is_cheap else None
 
     def vector_columns(self, count: int, options: str) -> list[str]:
         """Return the vector columns, of which there must be `count`, or else `options` has to name them."""
@@ -155,41 +152,33 @@ class Input(Source):
         elif kind != "parquet" or is_url(self.path):
             yield from self._table.select(map(column, names)).collect_batches(chunk_size=4096)
         else:  # by block, because Polars reads several row groups ahead, whatever their size
-            table = ParquetTable(files, visit_bytes=BLOCK_BYTES, root=None if folder is None else str(folder))
-            try:
-                yield from (block.read(names) for block in table.blocks(max(1, BLOCK_BYTES // table.row_bytes)))
-            finally:
-                close_cursors()
+            yield from ParquetTable(files, visit_bytes=BLOCK_BYTES, root=folder).batches(names)
 
-    def batches(self, doing: str, names: Sequence[str | None] | None = None) -> Iterator[tuple[int, pl.DataFrame]]:
-        """Yield at least one batch of all the columns or these, each after the number of its first row."""
+    def batches(self, doing: str, names: Sequence[str | None] | None = None) -> Iterator[tuple[pl.DataFrame, int]]:
+        """Yield at least one batch of all the columns or these, each with the number of its first row."""
         wanted, first_row = [name for name in dict.fromkeys(names or self.schema) if name is not None], 0
-        with self.blamed(), self._progress(doing) as advance:
+        shows_its_own = self._source.kind in TEXT_KINDS  # progress, in bytes
+        with self.blamed(), nullcontext(lambda rows: None) if shows_its_own else progress(doing, self.rows) as advance:
             for batch in filter(len, self._blocks(wanted)):
-                yield first_row, self._convert(batch, first_row)
+                yield self._convert(batch, first_row), first_row
                 first_row += len(batch)
                 advance(len(batch))
             if not first_row:
-                yield 0, self._convert(self.schema.to_frame(eager=True)[wanted], 0)
-        self._rows_read = first_row
-
-    @contextmanager
-    def _progress(self, doing: str) -> Iterator[Callable[[float], None]]:
-        if self._source.kind in TEXT_KINDS:  # the reader shows its own, in bytes
-            yield lambda rows: None
-        else:
-            with progress(doing, self.rows) as advance:
-                yield advance
+                yield self._convert(self.schema.to_frame(eager=True)[wanted], 0), 0
+        self.rows = first_row
 
     def frame(self, names: Sequence[str | None] | None = None, *, rename: Sequence[str] = ()) -> pl.DataFrame:
         """Read all the columns or these, which `rename` can give the spelling that another table has."""
-        frame = pl.concat(batch for _first_row, batch in self.batches(f"Reading {self.name}", names))
+        frame = pl.concat(batch for batch, _first_row in self.batches(f"Reading {self.name}", names))
         return frame.rename({old: new for old, new in zip(names or (), rename, strict=False) if old is not None})
 
-    def lazy(self) -> pl.LazyFrame:
+    def converted_schema(self) -> pl.Schema:
         with self.blamed():
-            schema = self._convert(self.schema.to_frame(eager=True), 0).schema
-        return Batches(schema, lambda: (batch for _first_row, batch in self.batches(f"Reading {self.name}"))).lazy()
+            return self._convert(self.schema.to_frame(eager=True), 0).schema
+
+    def lazy(self) -> pl.LazyFrame:
+        reading = f"Reading {self.name}"
+        return Batches(self.converted_schema(), lambda: (batch for batch, _first_row in self.batches(reading))).lazy()
 
     def table(self) -> str | pl.LazyFrame:
         """Return what the streaming functions take. Given Parquet's path, they read it in place, and can resume."""

@@ -30,7 +30,6 @@ from simsearch.cli.declare import (
     given,
     out_option,
 )
-from simsearch.cli.messages import counted
 from simsearch.cli.scoring import open_measure, pair_of_columns
 from simsearch.errors import OptionError, SchemaError, require_unused
 
@@ -70,15 +69,7 @@ def sample(
     seed: Seed = 0,
 ) -> None:
     """Draw candidate pairs at random, for people to label."""
-    from simsearch.io.cells import defuse_formulas
-    from simsearch.io.paths import kind_of
-
-    drawn = ss.sample_pairs(run.read(file).lazy(), n, skip=skip, seed=seed)
-    if kind_of(run.out or "") in ("csv", "tsv"):  # bound for someone's spreadsheet
-        drawn, changed = defuse_formulas(drawn)
-        if changed:
-            run.remarks.warnings.append(f"put ' before {counted(changed, 'cell')} that a spreadsheet would run")
-    run.deliver(drawn)
+    run.deliver(ss.sample_pairs(run.read(file).lazy(), n, skip=skip, seed=seed))
 
 
 @command(commands, "calibrate scored.parquet --precision 0.95 --plot chart.png -o labeler.json", READING)
@@ -156,7 +147,7 @@ def label(
         raise SchemaError(f"column {name!r} should hold scores (numbers); found {data.schema[name]}")
 
     def labelled() -> Iterator[pl.DataFrame]:
-        for first_row, batch in data.batches("Labeling"):
+        for batch, first_row in data.batches("Labeling"):
             scores = as_numbers(batch[name], first_row)
             run.remarks.undefined += len(scores) - int(scores.is_finite().sum())
             yield batch.with_columns(pl.select(chosen.label(pl.lit(scores))).to_series().alias(label))

@@ -56,6 +56,7 @@ class Run:
         **reading: Any,
     ) -> None:
         self.out = None if out == "-" else out
+        self.writes_folder = "memory" in options and (out or "").endswith(("/", os.sep))
         self.scheduler = scheduler
         self.job_options = given(memory=memory, work_dir=work_dir)
         self.inputs: list[Input] = []
@@ -66,7 +67,7 @@ class Run:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        if self.out is not None and not self.out.endswith(("/", os.sep)):
+        if self.out is not None and not self.writes_folder:
             check_output(self.out)
         logger = logging.getLogger("simsearch")
         logger.addHandler(self.remarks)
@@ -115,21 +116,18 @@ class Run:
             for line in dict.fromkeys([*(remarks.notes if self._talks else []), *remarks.warnings]):
                 say(f"simsearch: {self._in_our_words(SimsearchError(line))}")
         if self._outcome and (self._talks or (remarks.undefined and self._verbose is None)):
-            counts = [source.rows for source in self.inputs]
-            rows_in = (
-                " + ".join([*(f"{count:,}" for count in counts[:-1]), counted(counts[-1], "row")]) if counts else ""
-            )
-            say(f"{rows_in and f'{rows_in} in, '}{self._outcome}, {remarks.undefined:,} undefined")
+            counts = [source.rows for source in self.inputs if source.rows is not None]
+            rows_in = "".join(f"{count:,} + " for count in counts[:-1])
+            rows_in += f"{counted(counts[-1], 'row')} in, " if counts else ""
+            say(f"{rows_in}{self._outcome}, {remarks.undefined:,} undefined")
 
     def read(self, path: str) -> Input:
         if self.is_index(path):
             raise OptionError(f"{path} is an index, but a table is needed in that place")
         name = path
         if path == "-":
-            name, path = (
-                "standard input",
-                str(Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "in.jsonl")),
-            )
+            folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+            name, path = "standard input", os.path.join(folder, "in.jsonl")
             with open(path, "wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         self.inputs.append(Input(path, name, **self._reading))

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import polars as pl
@@ -11,16 +12,8 @@ import typer
 from typer import Option
 
 import simsearch as ss
-from simsearch.cli.declare import (
-    JOB,
-    A,
-    File,
-    NewScore,
-    column_option,
-    command,
-    given,
-)
-from simsearch.errors import OptionError, require_unused
+from simsearch.cli.declare import JOB, A, File, NewScore, column_option, command, given
+from simsearch.errors import OptionError
 
 if TYPE_CHECKING:
     from simsearch.cli.inputs import Input
@@ -57,6 +50,7 @@ def pair_of_columns(data: "Input", a: str | None, b: str | None) -> list[str]:
     if a is None and b is None:
         return data.vector_columns(2, "--a and --b")
     if a is None or b is None:
+        data.column(a or b)  # that there is no such column is the likelier mistake
         raise OptionError("give both --a and --b, or neither")
     return [data.vectors(a), data.vectors(b)]
 
@@ -68,11 +62,7 @@ def _scale(text: str | None) -> bool | float | None:
         raise OptionError(f"scale must be a number, or true to divide by √d; found {text!r}") from None
 
 
-@command(
-    commands,
-    "score pairs.parquet --a emb_a --b emb_b --measure cosine -o scored.parquet",
-    JOB,
-)
+@command(commands, "score pairs.parquet --a emb_a --b emb_b --measure cosine -o scored.parquet", JOB)
 def score(
     run: "Run",
     file: File,
@@ -95,9 +85,7 @@ def score(
 ) -> None:
     """Add a similarity, distance or loss to each row of pairs."""
     from simsearch.expr.parse import parse
-    from simsearch.expr.plan import arrow_type
-    from simsearch.io.cells import as_labels
-    from simsearch.measures.bound import BoundMeasure, read_constant
+    from simsearch.jobs.scoring import Scoring
 
     chosen = open_measure(measure, **given(margin=margin, distance=distance, scale=_scale(scale)))
     if (negative is None) == (len(chosen.vector_operands) == 3):
@@ -106,33 +94,21 @@ def score(
         raise OptionError(f"--label does not apply to --measure {measure}")
     data = run.read(file)
     operands: list[Any]
-    if b is not None and b.lstrip().startswith("[") and b not in data.schema:
+    if b is not None and b.lstrip().startswith(("[", "{", "(")) and b not in data.schema:
         operands = [data.vectors(a, "--a"), pl.select(parse(pl.lit(b).alias("--b"))).item().to_numpy()]
     else:
         operands = pair_of_columns(data, a, b)
     operands += [] if negative is None else [data.vectors(negative)]
-    require_unused([score], data.schema, "choose another with score=")
+    operands += [data.column(label or "label")] if chosen.labelled else []
 
-    if run.scheduler or run.job_options or (run.out or "").endswith(("/", os.sep)):
+    if run.scheduler or run.job_options or run.writes_folder:
         if run.out is None:
             raise OptionError("with --scheduler, --memory or --work-dir, score needs -o")
-        label = data.labels(label or "label") if chosen.labelled else None
-        return run.deliver_job(partial(ss.score, data.table(), chosen, *operands, label=label, score=score))
+        return run.deliver_job(partial(ss.score, data.table(), chosen, *operands, score=score))
 
-    names = [operand for operand in operands if isinstance(operand, str)]
-    label = data.column(label or "label") if chosen.labelled else None
+    def scored(scoring: Scoring) -> Iterator[pl.DataFrame]:
+        for batch in starmap(scoring, data.batches("Scoring")):
+            run.remarks.undefined += batch[score].null_count()
+            yield batch
 
-    def scored() -> Iterator[pl.DataFrame]:
-        bound = None
-        for first_row, batch in data.batches("Scoring"):
-            columns = [batch[name] for name in names] + ([] if label is None else [as_labels(batch[label], first_row)])
-            if bound is None:
-                typed: list[Any] = [(series.name, arrow_type(series.name, series.dtype)) for series in columns]
-                if len(names) < len(operands):
-                    typed.insert(1, read_constant(chosen, 1, operands[1]))
-                bound = BoundMeasure(chosen, typed)
-            scores = pl.Series(score, bound.score(columns, first_row=first_row))
-            run.remarks.undefined += scores.null_count()
-            yield batch.with_columns(scores)
-
-    run.deliver(scored())
+    run.deliver(scored(Scoring(data.converted_schema(), chosen, operands, score)))

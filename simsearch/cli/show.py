@@ -4,15 +4,17 @@ import io
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
 
 from simsearch.cli.messages import counted, printable
-from simsearch.io.write import as_json_types
+from simsearch.io.spelling import as_json_types
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 30, 200
 HELD_BYTES = 32 << 20  # a mistake found before this much is made leaves no partial output
+INCOMPLETE = "incomplete: simsearch failed after this row"
 
 
 def _cell(value: Any, dtype: pl.DataType) -> str:
@@ -62,7 +64,7 @@ def print_table(batches: Iterable[pl.DataFrame]) -> None:
         if rows < SHOWN_ROWS:
             head = pl.concat([head, batch.head(SHOWN_ROWS - rows)]) if head.width else batch.head(SHOWN_ROWS)
         rows += len(batch)
-    head = as_json_types(head.lazy()).collect()
+    head = as_json_types(head)
     columns = [(series, _column(series)) for series in head]
 
     console, hidden = Console(highlight=False), 0
@@ -91,12 +93,20 @@ def print_table(batches: Iterable[pl.DataFrame]) -> None:
 
 
 def print_json_lines(batches: Iterable[pl.DataFrame]) -> None:
-    held, most_held = io.BytesIO(), HELD_BYTES
-    for batch in batches:
-        for part in batch.iter_slices(1024):
-            as_json_types(part.lazy()).collect().write_ndjson(held)
-            if held.tell() > most_held:
-                sys.stdout.buffer.write(held.getbuffer())
-                held, most_held = io.BytesIO(), 0
-    sys.stdout.buffer.write(held.getbuffer())
-    sys.stdout.buffer.flush()
+    """A late failure ends with a line that is not JSON: in the middle of a pipeline, no one sees our status."""
+    held, has_begun = io.BytesIO(), False
+    try:
+        for batch in batches:
+            for part in as_json_types(batch).iter_slices(1024):
+                part.write_ndjson(held)
+                if has_begun or held.tell() > HELD_BYTES:
+                    has_begun = True
+                    sys.stdout.buffer.write(held.getbuffer())
+                    held = io.BytesIO()
+        has_begun = True
+        sys.stdout.buffer.write(held.getbuffer())
+    except Exception:
+        if has_begun:
+            with suppress(OSError):
+                sys.stdout.buffer.write(f"{INCOMPLETE}\n".encode())
+        raise

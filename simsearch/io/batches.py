@@ -1,5 +1,6 @@
 """Tables that a Python reader yields a batch at a time."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -8,21 +9,23 @@ from typing import NamedTuple
 
 import polars as pl
 import pyarrow as pa
+from polars.exceptions import PanicException, PolarsError
 from polars.io.plugins import register_io_source
 
 from simsearch.errors import SimsearchError, StorageError
 from simsearch.io.columns import convert_vectors
+from simsearch.io.paths import is_url
 
-BATCH_BYTES = 8 << 20
+_BATCHES_AHEAD = 4
 
 
-def one_ahead(batches: Generator[pl.DataFrame, None, None]) -> Iterator[pl.DataFrame]:
-    """Read the next batch while the caller works on this one. The first comes alone, for those who only sample."""
+def ahead(batches: Generator[pl.DataFrame, None, None]) -> Iterator[pl.DataFrame]:
+    """Read the next batches while the caller works on this one. The first comes alone, for those who only sample."""
     with closing(batches), ThreadPoolExecutor(1) as thread:
         yield from islice(batches, 1)
-        coming = thread.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = thread.submit(next, batches, None)
+        coming = deque(thread.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))
+        while (batch := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, batches, None))
             yield batch
 
 
@@ -54,18 +57,24 @@ class Batches(NamedTuple):
         return register_io_source(source, schema=convert_vectors(self.schema.to_frame(), vectors).schema, is_pure=True)
 
 
+def first_line(error: BaseException) -> str:
+    """Return what a library says went wrong, without the advice and query plan that follow."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
 @contextmanager
 def reading(file: str, kind: str) -> Iterator[None]:
     """Name the file in whatever a library raises about its contents."""
     try:
         yield
-    except SimsearchError:
+    except (SimsearchError, MemoryError):
         raise
     except UnicodeError:
         raise StorageError(
             f"{file} is not in the expected text encoding; save it as UTF-8, or give its encoding (cp1252, utf-16, ...)"
         ) from None
-    except (pl.exceptions.PolarsError, pa.ArrowException, ValueError, EOFError, OSError) as error:
+    except (PolarsError, PanicException, pa.ArrowException, ValueError, EOFError, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise OSError(error.errno, error.strerror, file) from None
-        raise StorageError(f"{file} is damaged, or is not {kind}: {str(error).partition(chr(10))[0][:200]}") from None
+        cause = "cannot be read as" if is_url(file) else "is damaged, or is not"
+        raise StorageError(f"{file} {cause} {kind}: {first_line(error)}") from None

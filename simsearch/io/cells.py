@@ -1,20 +1,16 @@
 """Text cells as the numbers, labels and keys that they stand for."""
 
-import re
-
 import polars as pl
 
 from simsearch.errors import DataError
-from simsearch.expr.parse import excerpt
+from simsearch.expr.exported import MISSING, excerpt
 
-_MISSING = ["", "null", "none", "nan", "na", "n/a", "#n/a", "<na>"]
-_FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)[=+\-@\t\r]")
 _TRUTHS = {"true": "1", "false": "0"}
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
     words = cells.str.strip_chars().str.to_lowercase()
-    return words.set(words.is_in(_MISSING).fill_null(False), None)
+    return words.set(words.is_in(MISSING).fill_null(False), None)
 
 
 def _require(cells: pl.Series, wrong: pl.Series, expected: str, first_row: int) -> None:
@@ -48,7 +44,7 @@ def as_sort_key(cells: pl.Series) -> pl.Series:
     if cells.dtype != pl.String:
         return cells
     words = _tidy(cells)
-    whole = words.cast(pl.Int64, strict=False)
+    whole = words.cast(pl.Int128, strict=False)
     if whole.null_count() == words.null_count():
         return whole
     readable = words.cast(pl.Float64, strict=False).count()
@@ -75,25 +71,11 @@ def as_type(dtype: pl.DataType, cells: pl.Series, first_row: int = 0) -> pl.Seri
         return cells  # the caller's own check of types refuses it
     else:
         typed = cells.cast(dtype, strict=False)
-    wrong = typed.is_null() | (typed.cast(pl.String) != cells) if dtype.is_integer() else typed.is_null()
+    wrong = typed.is_null()
+    if dtype.is_integer():
+        wrong |= typed.cast(pl.String) != cells
+    elif isinstance(dtype, pl.Decimal | pl.Datetime):  # which round the digits that they have no room for
+        decimals = dtype.scale if isinstance(dtype, pl.Decimal) else {"ms": 3, "us": 6, "ns": 9}[dtype.time_unit]
+        wrong |= cells.str.contains(rf"\.\d{{{decimals}}}0*[1-9]")
     _require(cells, wrong & (cells != ""), f"{dtype} values, like the column it is matched with", first_row)
     return typed.cast(dtype).alias(cells.name)
-
-
-def defuse_formulas(table: pl.DataFrame) -> tuple[pl.DataFrame, int]:
-    """Put an apostrophe before each name and text that a spreadsheet would run, and count them."""
-    count = 0
-
-    def defused(text: str | None) -> str | None:
-        nonlocal count
-        if text is None or not _FORMULA.match(text):
-            return text
-        count += 1
-        return "'" + text
-
-    texts = (pl.String, pl.Categorical, pl.Enum)
-    columns = [
-        (pl.Series(list(map(defused, cells)), dtype=pl.String) if cells.dtype in texts else cells) for cells in table
-    ]
-    named = {defused(name) or "": cells for name, cells in zip(table.columns, columns, strict=True)}
-    return pl.DataFrame(named), count

@@ -1,4 +1,4 @@
-"""Finding columns in a table that a person made, and reading text cells as what they stand for."""
+"""Finding a column by a name that a person typed, and finding and converting the columns that hold vectors."""
 
 import re
 import unicodedata
@@ -7,9 +7,11 @@ from collections.abc import Collection
 import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
-from simsearch.expr.parse import can_parse, is_spark_vector, is_vector, parse, parse_series
+from simsearch.expr.exported import MISSING
+from simsearch.expr.parse import can_parse, is_spark_vector, parse, parse_series
+from simsearch.index.table import holds_vectors
 
-_BLANK = {"", "[]", "{}", "null", "none", "nan", "na"}
+_BLANK = {*MISSING, "[]", "{}"}
 _OPENS_A_VECTOR = re.compile(
     r"""(?: (?:np\.)?array\( | tensor\( | DenseVector\( | \[\d+:\d+\]= )?  [\[{(]{1,2} \s*
         (?: np\.\w+\( | "type": |
@@ -56,14 +58,14 @@ def text_vector_columns(sample: pl.DataFrame) -> tuple[list[str], list[str]]:
 
 
 def stored_vector_columns(schema: pl.Schema) -> list[str]:
-    return [name for name, dtype in schema.items() if is_vector(dtype) or is_spark_vector(dtype)]
+    return [name for name, dtype in schema.items() if holds_vectors(dtype) or is_spark_vector(dtype)]
 
 
 def _to_convert(schema: pl.Schema, names: Collection[str]) -> list[str]:
     for name in names:
         if name in schema and not can_parse(schema[name]):
             raise SchemaError(f"column {name!r} should hold vectors; found {schema[name]}")
-    return [name for name, dtype in schema.items() if name in names and not is_vector(dtype)]
+    return [name for name, dtype in schema.items() if name in names and not holds_vectors(dtype)]
 
 
 def with_vectors(frame: pl.LazyFrame, names: Collection[str]) -> pl.LazyFrame:

@@ -2,47 +2,51 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 
 import polars as pl
 
+from simsearch import parallel
 from simsearch.errors import LimitError, SchemaError, StorageError
-from simsearch.io.batches import BATCH_BYTES, Batches, reading
-from simsearch.io.text import MOST_ROW_BYTES, as_text, open_bytes
+from simsearch.expr.exported import excerpt
+from simsearch.io.batches import Batches, first_line, reading
+from simsearch.io.text import MOST_ROW_BYTES, line_blocks
+
+_BLOCK_CHARACTERS, _BLOCKS_IN_A_BATCH = 1 << 20, 8
 
 
 def _blocks(file: str, encoding: str) -> Iterator[tuple[int, str]]:
     """Yield whole lines, with the number of the first."""
-    with reading(file, "JSON Lines"), open_bytes(file) as (stream, report):
-        text, line = as_text(stream, encoding), 1
-        while start := text.read(BATCH_BYTES // 2):
-            block = start + text.readline(MOST_ROW_BYTES)
+    line = 1
+    with reading(file, "JSON Lines"):
+        for block in line_blocks(file, encoding, _BLOCK_CHARACTERS):
             if len(block) - block.rfind("\n", 0, -1) - 1 >= MOST_ROW_BYTES:
                 line += block.count("\n", 0, -1)
                 raise LimitError(f"{file}: line {line} is over the limit of {MOST_ROW_BYTES >> 20} MiB")
             if not block.isspace():
                 yield line, block
             line += block.count("\n")
-            report()
 
 
-def _as_strict_json(file: str, first_line: int, block: str) -> bytes:
+def _as_strict_json(file: str, start: int, block: str) -> bytes:
     """Name the first line that is no JSON object, and turn the NaN and Infinity that Python writes into null."""
     records = []
-    for number, line in enumerate(block.split("\n"), first_line):
+    for number, line in enumerate(block.split("\n"), start):
         try:
             record = json.loads(line, parse_constant=lambda _name: None) if line.strip() else None
             if line.strip() and not isinstance(record, dict):
                 raise ValueError(f"found a {type(record).__name__}")
         except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg.lower()}, character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            )
-            raise StorageError(f"{file}: line {number} is not one JSON object, as JSON Lines needs ({cause})") from None
+            cause = f"{error.msg}, character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise StorageError(
+                f"{file}: line {number} is not one JSON object, as JSON Lines needs: {excerpt(line)} ({cause})"
+            ) from None
         records += [] if record is None else [json.dumps(record)]
     return "\n".join(records).encode()
 
 
-def _read_block(file: str, first_line: int, block: str, schema: pl.Schema | None) -> pl.DataFrame:
+def _read_block(file: str, start: int, block: str, schema: pl.Schema | None) -> pl.DataFrame:
     """Without a schema, return an empty frame that has the block's."""
 
     def read(lines: bytes) -> pl.DataFrame:
@@ -52,21 +56,28 @@ def _read_block(file: str, first_line: int, block: str, schema: pl.Schema | None
     try:
         return read(block.encode())
     except pl.exceptions.PolarsError:
-        lines = _as_strict_json(file, first_line, block)
+        return read(_as_strict_json(file, start, block))
+
+
+def _batches(file: str, encoding: str, schema: pl.Schema | None) -> Iterator[pl.DataFrame]:
+    blocks = _blocks(file, encoding)
+    while some := list(islice(blocks, _BLOCKS_IN_A_BATCH)):
+        with _one_type_a_key(file):
+            batch = pl.concat(
+                parallel.run(lambda block: _read_block(file, *block, schema), some), how="diagonal_relaxed"
+            )
+        yield batch
+
+
+@contextmanager
+def _one_type_a_key(file: str) -> Iterator[None]:
     try:
-        return read(lines)
+        yield
     except pl.exceptions.PolarsError as error:
-        raise _mixed_types(file, error) from None
-
-
-def _mixed_types(file: str, error: Exception) -> SchemaError:
-    return SchemaError(f"{file}: each key should hold one type on every line: {str(error).splitlines()[0]}")
+        raise SchemaError(f"{file}: each key should hold one type on every line: {first_line(error)}") from None
 
 
 def open_jsonl(file: str, encoding: str) -> Batches:
-    shapes = [_read_block(file, *block, None) for block in _blocks(file, encoding)]
-    try:
-        schema = pl.concat(shapes or [pl.DataFrame()], how="diagonal_relaxed").schema
-    except pl.exceptions.PolarsError as error:
-        raise _mixed_types(file, error) from None
-    return Batches(schema, lambda: (_read_block(file, *block, schema) for block in _blocks(file, encoding)))
+    with _one_type_a_key(file):
+        schema = pl.concat([pl.DataFrame(), *_batches(file, encoding, None)], how="diagonal_relaxed").schema
+    return Batches(schema, lambda: _batches(file, encoding, schema))

@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import LimitError, SchemaError, StorageError
-from simsearch.expr.parse import MOST_WIDTH
-from simsearch.io.batches import BATCH_BYTES, Batches, reading
+from simsearch.index.table import UNNAMED
+from simsearch.io.batches import Batches, reading
 from simsearch.kernels.jit import Array
+from simsearch.search.rows import MOST_WIDTH
 
-COLUMN = "vector"
+_BATCH_BYTES = 8 << 20
 
 
 def _open_matrix(file: str, shape: tuple[int, ...], read_rows: Callable[[int, int], Array]) -> Batches:
@@ -22,10 +23,10 @@ def _open_matrix(file: str, shape: tuple[int, ...], read_rows: Callable[[int, in
     def frame(start: int, stop: int) -> pl.DataFrame:
         matrix = read_rows(start, stop)
         # A copy, so that no result depends on the file staying as it is.
-        return pl.Series(COLUMN, np.array(matrix, matrix.dtype.newbyteorder("="), order="C")).to_frame()
+        return pl.Series(UNNAMED, np.array(matrix, matrix.dtype.newbyteorder("="), order="C")).to_frame()
 
     def read() -> Iterator[pl.DataFrame]:
-        step = max(1, BATCH_BYTES // (4 * width))
+        step = max(1, _BATCH_BYTES // (4 * width))
         for start in range(0, rows, step):
             yield frame(start, start + step)
 

@@ -50,7 +50,7 @@ def kind_of(path: PathLike) -> Kind | None:
     return KINDS.get(name.suffix.lower())
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "_")) and "=" not in name
 
 
@@ -59,7 +59,7 @@ def _matching(pattern: Path) -> list[str]:
 
     def is_litter(match: str) -> bool:
         parts = PurePath(match).parts[: -1 if kind_of(match) else None]
-        return any(_is_hidden(part) and part not in pattern.parts for part in parts)
+        return any(is_hidden(part) and part not in pattern.parts for part in parts)
 
     return sorted(match for match in glob.glob(str(pattern), recursive=True) if not is_litter(match))
 
@@ -68,8 +68,11 @@ def _tables_in(folder: Path) -> list[str]:
     """List a dataset's files, without the hidden ones and markers that writers leave beside them."""
     found = []
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if not _is_hidden(name)]
-        found += [os.path.join(parent, name) for name in names if not _is_hidden(name) and kind_of(name)]
+        inside = Path(parent).resolve()  # a link back up would repeat the rows
+        folders[:] = [
+            name for name in folders if not is_hidden(name) and not inside.is_relative_to((inside / name).resolve())
+        ]
+        found += [os.path.join(parent, name) for name in names if not is_hidden(name) and kind_of(name)]
     return sorted(found)
 
 

@@ -1,19 +1,21 @@
 """`scan`: any accepted file as a lazy frame."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 import polars as pl
 import pyarrow as pa
 
-from simsearch.errors import SchemaError, StorageError
+from simsearch.errors import StorageError
 from simsearch.io.batches import Batches, reading
-from simsearch.io.columns import find_column, stored_vector_columns, text_vector_columns, with_vectors
+from simsearch.io.columns import column, find_column, stored_vector_columns, text_vector_columns, with_vectors
 from simsearch.io.delimited import open_delimited
 from simsearch.io.jsonl import open_jsonl
 from simsearch.io.matrices import open_fvecs, open_npy
 from simsearch.io.paths import Kind, PathLike, is_url, locate, partition_values
+from simsearch.io.shards import widen, widened
 from simsearch.io.text import check_encoding
 from simsearch.options import whole_number
 
@@ -56,39 +58,34 @@ def _open_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> O
     return table
 
 
-def _common_schema(schemas: dict[str, pl.Schema], *, same_names: bool) -> pl.Schema:
-    (first, common), *others = schemas.items()
-    for file, schema in others:
-        if same_names and schema.keys() != common.keys():
-            raise SchemaError(f"{file} has the columns {schema.names()}, but {first} has {common.names()}")
-        try:
-            if schema != common:
-                common = pl.concat([common.to_frame(), schema.to_frame()], how="diagonal_relaxed").schema
-        except pl.exceptions.PolarsError as error:
-            raise SchemaError(f"{file} has other column types than {first}: {str(error).splitlines()[0]}") from None
-    return common
-
-
 def _combine(tables: dict[str, Opened], kind: Kind, folder: Path | None) -> Opened:
     schemas = {file: table.collect_schema() for file, table in tables.items()}
-    stored = _common_schema(schemas, same_names=kind != "jsonl")
+    stored = next(iter(schemas.values()))
+    for file, schema in schemas.items():
+        stored = widened(stored, file, schema, same_names=kind != "jsonl")
     keys = [key for key in partition_values(list(tables), folder) if key.name not in stored]
     if not keys and len(tables) == 1:
         return next(iter(tables.values()))
     if not keys and kind == "parquet" and all(schema == stored for schema in schemas.values()):
         return pl.scan_parquet(list(tables), glob=False, hive_partitioning=False)
 
-    def conform(frame: pl.LazyFrame, place: int) -> pl.LazyFrame:
-        widened = pl.concat([stored.to_frame().lazy(), frame], how="diagonal_relaxed")
-        return widened.with_columns(pl.lit(key[place], key.dtype).alias(key.name) for key in keys)
+    def conform(frame: pl.LazyFrame, place: int, file: str) -> pl.LazyFrame:
+        frame = frame.with_columns(
+            column(name).map_batches(partial(widen, file, stored[name]), stored[name], is_elementwise=True)
+            for name, dtype in schemas[file].items()
+            if dtype != stored[name]
+        )
+        frame = pl.concat([stored.to_frame().lazy(), frame], how="diagonal")
+        return frame.with_columns(pl.lit(key[place], key.dtype).alias(key.name) for key in keys)
 
-    readers = [table for table in tables.values() if isinstance(table, Batches)]
+    def read() -> Iterator[pl.DataFrame]:
+        for place, (file, table) in enumerate(readers.items()):
+            yield from (conform(batch.lazy(), place, file).collect() for batch in table.read())
+
+    readers = {file: table for file, table in tables.items() if isinstance(table, Batches)}
     if len(readers) < len(tables):
-        return pl.concat(conform(table.lazy(), place) for place, table in enumerate(tables.values()))
-    return Batches(
-        conform(stored.to_frame().lazy(), 0).collect_schema(),
-        lambda: (conform(batch.lazy(), place).collect() for place, file in enumerate(readers) for batch in file.read()),
-    )
+        return pl.concat(conform(table.lazy(), place, file) for place, (file, table) in enumerate(tables.items()))
+    return Batches(pl.Schema(stored | {key.name: key.dtype for key in keys}), read)
 
 
 def open_table(path: PathLike, *, encoding: str = "utf-8", skip_rows: int | None = None) -> Opened:
@@ -102,7 +99,7 @@ def open_table(path: PathLike, *, encoding: str = "utf-8", skip_rows: int | None
     opened = {file: _open_file(file, kind, encoding, skip_rows) for file in files}
     filled = {file: table for file, table in opened.items() if table.collect_schema()}  # Spark leaves empty parts
     if not filled:
-        raise StorageError(f"{files[0]} is empty")
+        raise StorageError(f"{files[0]} is empty{' below the lines skipped' if skip_rows else ''}")
     return _combine(filled, kind, folder)
 
 

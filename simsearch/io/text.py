@@ -5,7 +5,6 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
 
 import pyarrow as pa
 
@@ -39,6 +38,10 @@ def open_bytes(file: str) -> Iterator[tuple[pa.NativeFile, Callable[[], None]]]:
         yield pa.input_stream(raw, compression=compression_of(file)), report
 
 
-def as_text(stream: pa.NativeFile, encoding: str) -> TextIO:
-    """Decode, without the byte-order mark, and with every kind of line end as a newline."""
-    return io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding)
+def line_blocks(file: str, encoding: str, characters: int) -> Iterator[str]:
+    """Yield whole lines, without the byte-order mark, and with every kind of line end as a newline."""
+    with open_bytes(file) as (stream, report):
+        text = io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding)
+        while start := text.read(characters):
+            yield start + text.readline(MOST_ROW_BYTES)
+            report()

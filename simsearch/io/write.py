@@ -8,17 +8,16 @@ from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from queue import Full, Queue
-from typing import Any, TypeAlias
 
 import polars as pl
 
 from simsearch.atomic import replacing
 from simsearch.errors import OptionError, SchemaError
+from simsearch.index.table import holds_vectors
 from simsearch.io.batches import Batches
-from simsearch.io.columns import column
-from simsearch.io.paths import KINDS, Kind, PathLike, compression_of, is_url, kind_of
-
-Table: TypeAlias = pl.DataFrame | pl.LazyFrame | Iterable[pl.DataFrame]
+from simsearch.io.formulas import without_formulas
+from simsearch.io.paths import KINDS, Kind, PathLike, is_url, kind_of
+from simsearch.io.spelling import as_csv_types, as_json_types
 
 _ENDINGS = [ending for ending, kind in KINDS.items() if kind not in ("npy", "fvecs") and ending != ".arrows"]
 _GROUP_NUMBERS = 2 << 20
@@ -28,7 +27,7 @@ _USUAL_WIDTH = 512
 def check_output(path: PathLike) -> Kind:
     """Return the kind of file that `path` asks for. Call it before long work, to fail early."""
     given, kind = os.fspath(path), kind_of(path)
-    if kind is None or Path(given).suffix.lower() not in _ENDINGS or compression_of(path):
+    if kind is None or Path(given).suffix.lower() not in _ENDINGS:
         raise OptionError(f"{given}: the file ending should say what to write: {', '.join(_ENDINGS)}")
     if not is_url(path):
         check_destination(path)
@@ -56,51 +55,17 @@ def _group_rows(schema: pl.Schema) -> int:
     return min(max(_GROUP_NUMBERS // max(1, sum(widths)), 256), 1 << 17)
 
 
-def _json_ready(values: pl.Expr, dtype: Any) -> pl.Expr | None:
-    """Return what to write in place of these values, or None if they can stay."""
-    if isinstance(dtype, pl.BaseExtension):
-        inner = _json_ready(stored := values.ext.storage(), dtype.ext_storage())
-        return stored if inner is None else inner
-    if isinstance(dtype, pl.List | pl.Array):
-        inner = _json_ready(pl.element(), dtype.inner)
-        return None if inner is None else values.cast(pl.List(dtype.inner)).list.eval(inner)
-    if isinstance(dtype, pl.Struct):
-        fields = [_json_ready(pl.field(field.name), field.dtype) for field in dtype.fields]
-        changed = [field for field in fields if field is not None]
-        return values.struct.with_fields(changed) if changed else None
-    return values.bin.encode("base64") if dtype == pl.Binary else None
-
-
-def as_json_types(frame: pl.LazyFrame) -> pl.LazyFrame:
-    """Unwrap extension types, and spell bytes in base64."""
-    columns = [_json_ready(column(name), dtype) for name, dtype in frame.collect_schema().items()]
-    return frame.with_columns(values for values in columns if values is not None)
-
-
-def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
-    """Spell vectors and other nested values as JSON, and durations as ISO 8601."""
-    schema = frame.collect_schema()
-
-    def as_json(name: str) -> pl.Expr:
-        wrapped = pl.struct(column(name).alias("v")).struct.json_encode()
-        return pl.when(column(name).is_not_null()).then(wrapped.str.slice(len('{"v":')).str.head(-1)).alias(name)
-
-    return frame.with_columns(
-        *(as_json(name) for name, dtype in schema.items() if dtype.is_nested()),
-        *(column(name).dt.to_string() for name, dtype in schema.items() if dtype == pl.Duration),
-    )
-
-
 def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
-    target, rows = os.fspath(path), _group_rows(frame.collect_schema())
+    target, schema = os.fspath(path), frame.collect_schema()
     if kind == "parquet":
-        frame.sink_parquet(target, row_group_size=rows, compression_level=1)  # floats gain nothing from more
+        has_vectors = any(map(holds_vectors, schema.dtypes()))  # on which zstd takes twice as long, to save 8%
+        frame.sink_parquet(target, row_group_size=_group_rows(schema), compression="snappy" if has_vectors else "zstd")
     elif kind == "ipc":
-        frame.sink_ipc(target, record_batch_size=rows, compat_level=pl.CompatLevel.oldest())
+        frame.sink_ipc(target, record_batch_size=_group_rows(schema), compat_level=pl.CompatLevel.oldest())
     elif kind == "jsonl":
-        as_json_types(frame).sink_ndjson(target)
+        frame.sink_ndjson(target)
     else:
-        _as_flat_types(as_json_types(frame)).sink_csv(target, separator="," if kind == "csv" else "\t")
+        frame.sink_csv(target, separator="," if kind == "csv" else "\t")
 
 
 def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -> None:
@@ -138,16 +103,17 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
             raise
 
 
-def write(table: Table, path: PathLike) -> None:
-    """Write a frame, a lazy frame or batches as Parquet, Arrow IPC, JSON Lines, CSV or TSV, by file ending.
+def write(batches: Iterable[pl.DataFrame], path: PathLike) -> None:
+    """Write one or more frames of one schema as Parquet, Arrow IPC, JSON Lines, CSV or TSV, by file ending.
 
     The file is written aside and renamed when complete, so `path` may be one of the inputs, and a failure leaves it as
-    it was. Batches share one schema, and there is at least one. In CSV, vectors are JSON text.
+    it was.
     """
     kind = check_output(path)
+    if kind == "jsonl":
+        batches = map(as_json_types, batches)
+    elif kind in ("csv", "tsv"):
+        batches = without_formulas(map(as_csv_types, batches), os.fspath(path))
     # An object store shows an upload only once it is complete.
     with nullcontext(path) if is_url(path) else replacing(path) as aside:
-        if isinstance(table, pl.DataFrame | pl.LazyFrame):
-            _sink(table.lazy(), aside, kind)
-        else:
-            _sink_batches(iter(table), aside, kind)
+        _sink_batches(iter(batches), aside, kind)

@@ -207,7 +207,7 @@ class Job:
             paths = []
             for number, frame in enumerate(checked()):
                 paths.append(f"{self.folder}/result/{number}.parquet")
-                write_part(frame, paths[-1], final=True)
+                write_part(frame, paths[-1])
             self.output.publish(paths)
         else:
             write(checked(), self.output.path)

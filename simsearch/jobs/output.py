@@ -1,12 +1,10 @@
 """A job's result as a file or a folder, which appears only when it is complete."""
 
-import io
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import polars as pl
 
@@ -19,21 +17,16 @@ from simsearch.jobs import store
 _ROW_GROUP_BYTES = 16 << 20
 
 
-def _group_rows(frame: pl.DataFrame, group_bytes: int) -> int:
-    return max(1, group_bytes * frame.height // max(1, int(frame.estimated_size())))
-
-
-def write_part(frame: pl.DataFrame, path: str, *, final: bool) -> None:
-    """Write a part of a result, which appears whole. It is compressed only if it will be published as it is."""
-    content, group_rows = io.BytesIO(), _group_rows(frame, _ROW_GROUP_BYTES)
-    compression: Literal["zstd", "uncompressed"] = "zstd" if final else "uncompressed"
-    frame.write_parquet(content, compression=compression, row_group_size=group_rows, statistics=final)
-    store.write_bytes(path, content.getbuffer())
+def write_part(frame: pl.DataFrame, path: str) -> None:
+    """Write a part of a result, which appears whole."""
+    if not is_url(path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write([frame], path)
 
 
 def write_scratch(frame: pl.DataFrame, path: str, group_bytes: int, *, statistics: bool = False) -> None:
     """Write rows that only this attempt will read back."""
-    group_rows = _group_rows(frame, min(group_bytes, _ROW_GROUP_BYTES))
+    group_rows = max(1, min(group_bytes, _ROW_GROUP_BYTES) * frame.height // max(1, int(frame.estimated_size())))
     frame.write_parquet(
         path, compression="uncompressed", row_group_size=group_rows, statistics=statistics, mkdir=not is_url(path)
     )

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,9 +14,12 @@ import xxhash
 
 from simsearch import parallel
 from simsearch.errors import DataError, SchemaError, StorageError
-from simsearch.io.paths import is_url, partition_values
+from simsearch.index.table import frame_of
+from simsearch.io.batches import reading
+from simsearch.io.paths import PathLike, is_url, partition_values
+from simsearch.io.shards import widen, widened
 from simsearch.jobs import store
-from simsearch.jobs.tables import Block, Result, Table, frame_of, project
+from simsearch.jobs.tables import Block, Result, Table, project
 from simsearch.kernels.jit import Array
 
 _BATCH_BYTES = 4 << 20  # PyArrow decodes fastest in batches that stay in the cache
@@ -38,16 +40,6 @@ class Piece(NamedTuple):
     skip: int
     rows: int
     whole: bool
-
-
-@contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise StorageError(f"{path} cannot be read as Parquet: {str(error).strip().splitlines()[0]}") from None
 
 
 class _Cursor:
@@ -116,14 +108,6 @@ def _decode(piece: Piece, columns: Sequence[str], row_bytes: int) -> pl.DataFram
     return scan.slice(piece.groups_start, piece.rows).select(pl.selectors.by_name(columns)).collect()
 
 
-def _cast(path: str, column: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """Give a file's column the type of the whole table, unless that would round an integer, such as an id."""
-    cast = column.cast(dtype)
-    if column.dtype.is_integer() and dtype.is_float() and not cast.cast(column.dtype, strict=False).equals(column):
-        raise SchemaError(f"{path} has integers in column {column.name!r} that do not fit {dtype}, as in other files")
-    return cast
-
-
 @dataclass(frozen=True, eq=False)
 class ParquetBlock(Block):
     pieces: Sequence[Piece]
@@ -133,13 +117,13 @@ class ParquetBlock(Block):
     def _read_piece(self, piece: Piece, columns: Sequence[str]) -> pl.DataFrame:
         path, stamp, partition = piece.shard
         stored = [name for name in columns if partition is None or name not in partition.columns]
-        with _reading(path):
+        with reading(path, "Parquet"):
             if store.stamp(path) != stamp:
                 raise StorageError(f"{path} changed while it was being read, or this machine does not see it")
             found = _decode(piece, stored, self.row_bytes).get_columns() if stored else []
             found += [] if partition is None else [column.new_from_index(0, piece.rows) for column in partition]
             frame = frame_of(found)
-            return frame_of(_cast(path, frame[name], self.schema[name]) for name in columns)
+            return frame_of(widen(path, self.schema[name], frame[name]) for name in columns)
 
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         if not self.pieces or not columns:
@@ -160,38 +144,20 @@ class ParquetBlock(Block):
 
 
 def _footer(path: str) -> tuple[str, Any]:
-    with _reading(path):
+    with reading(path, "Parquet"):
         stamp = store.stamp(path)
         with store.open_file(path) as file:
             return stamp, pq.read_metadata(file)
 
 
 def _schema(path: str, footer: Any) -> pl.Schema:
-    with _reading(path):
+    with reading(path, "Parquet"):
         if is_url(path):
             return pl.DataFrame(footer.schema.to_arrow_schema().empty_table()).schema
         return pl.scan_parquet(path, glob=False, hive_partitioning=False).collect_schema()
 
 
-def _widened(schema: pl.Schema, path: str, found: pl.Schema) -> pl.Schema:
-    """Return types that hold both the earlier files' columns and this one's."""
-    if found.keys() != schema.keys():
-        raise SchemaError(f"{path} has the columns {found.names()}, but the files before it have {schema.names()}")
-    widened = {}
-    for name, dtype in schema.items():
-        pair = [dtype, found[name]]
-        if sum(isinstance(each, pl.List) for each in pair) == 1:  # as Lists, the rows tell their own widths
-            pair = [pl.List(each.inner) if isinstance(each, pl.Array) else each for each in pair]
-        with suppress(pl.exceptions.PolarsError):
-            if len({each.shape for each in pair if isinstance(each, pl.Array)}) < 2:
-                frames = [pl.DataFrame(schema={name: each}) for each in pair]
-                widened[name] = pl.concat(frames, how="vertical_relaxed").schema[name]
-        if name not in widened:
-            raise SchemaError(f"{path} has {found[name]} in column {name!r}, but the files before it have {dtype}")
-    return pl.Schema(widened)
-
-
-def _partitions(paths: Sequence[str], root: str | None, stored: pl.Schema) -> Sequence[pl.DataFrame | None]:
+def _partitions(paths: Sequence[str], root: PathLike | None, stored: pl.Schema) -> Sequence[pl.DataFrame | None]:
     values = partition_values(list(paths), root)
     names = [name for name in values.columns if name not in stored]
     return list(project(values, names).iter_slices(1)) if names else [None] * len(paths)
@@ -202,14 +168,14 @@ class ParquetTable(Table):
 
     in_memory = False
 
-    def __init__(self, paths: Sequence[str], *, visit_bytes: int, root: str | None = None) -> None:
+    def __init__(self, paths: Sequence[str], *, visit_bytes: int, root: PathLike | None = None) -> None:
         footers = parallel.run(_footer, paths)
         filled = [place for place, (_stamp, footer) in enumerate(footers) if footer.num_columns] or [0]
         paths, footers = [paths[place] for place in filled], [footers[place] for place in filled]
         self.schema = _schema(paths[0], footers[0][1])
         for path, (_stamp, footer) in zip(paths, footers, strict=True):
             if not footer.schema.equals(footers[0][1].schema) or footer.metadata != footers[0][1].metadata:
-                self.schema = _widened(self.schema, path, _schema(path, footer))
+                self.schema = widened(self.schema, path, _schema(path, footer))
         partitions = _partitions(paths, root, self.schema)
         if partitions[0] is not None:
             self.schema = pl.Schema({**self.schema, **partitions[0].schema})
@@ -262,8 +228,14 @@ class ParquetTable(Table):
             if len(places):
                 yield places, block.read(columns), rows[places] - block.start
 
+    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        try:
+            yield from (block.read(columns) for block in self.blocks(self._visit_rows))
+        finally:
+            close_cursors()
+
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
-        return pl.concat([block.read(columns) for block in self.blocks(self._visit_rows)])
+        return pl.concat(self.batches(columns))
 
 
 def _decoded_bytes(group: Any) -> int:

@@ -1,7 +1,7 @@
 """Row-wise scores over files."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.expr.plan import arrow_type
+from simsearch.io.cells import as_labels
 from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job, Task
 from simsearch.jobs.memory import DEFAULT_MEMORY
@@ -25,20 +26,39 @@ from simsearch.search.rows import report_undefined
 _COPIES_OF_A_BLOCK = 16  # as stored, decoded and encoded again, and a few while the parts are joined into one file
 
 
-@dataclass(frozen=True)
-class _Scoring:
-    bound: BoundMeasure
-    operands: list[str]
-    kept: list[str]
-    score: str
+class Scoring:
+    """Adds a measure's score to each batch of a table, having checked the operands against its schema."""
 
-    def _scored(self, frame: pl.DataFrame, first_row: int) -> pl.DataFrame:
-        scores = self.bound.score([frame[name] for name in self.operands], first_row=first_row)
-        return project(frame, self.kept).hstack([pl.Series(self.score, scores)])
+    def __init__(
+        self, schema: pl.Schema, measure: Measure, operands: Sequence[Any], score: str, columns: Columns = None
+    ) -> None:
+        self.score = score
+        self.kept = schema.names() if columns is None else list(dict.fromkeys(column_list("columns", columns)))
+        self._names = [operand for operand in operands if isinstance(operand, str)]
+        if not self._names:
+            raise OptionError("at least one operand must be a column name")
+        require_columns(self._names + self.kept, schema)
+        require_unused([score], self.kept, "choose another with score=")
+        self._has_labels = measure.labelled and isinstance(operands[-1], str)
+        empty = iter(self._operands(schema.to_frame(), 0))
+        typed = [
+            (operand, arrow_type(operand, next(empty).dtype))
+            if isinstance(operand, str)
+            else read_constant(measure, position, operand)
+            for position, operand in enumerate(operands)
+        ]
+        self._bound = BoundMeasure(measure, typed)
 
-    def write(self, block: Block, path: str, final: bool) -> Part:
-        columns = list(dict.fromkeys(self.operands + self.kept))
-        write_part(block.apply(columns, self._scored), path, final=final)
+    def _operands(self, batch: pl.DataFrame, first_row: int) -> list[pl.Series]:
+        *others, last = (batch[name] for name in self._names)
+        return [*others, as_labels(last, first_row) if self._has_labels else last]
+
+    def __call__(self, batch: pl.DataFrame, first_row: int) -> pl.DataFrame:
+        scores = self._bound.score(self._operands(batch, first_row), first_row=first_row)
+        return project(batch, self.kept).hstack([pl.Series(self.score, scores)])
+
+    def write(self, block: Block, path: str) -> Part:
+        write_part(block.apply(list(dict.fromkeys(self._names + self.kept)), self), path)
         return {}
 
 
@@ -68,37 +88,24 @@ def score(
     """
     operands += () if label is None else (label,)
     check_operand_count(measure, len(operands))
-    names = [operand for operand in operands if isinstance(operand, str)]
-    if not names:
-        raise OptionError("at least one operand must be a column name")
     vector_names = [name for name in operands[: len(measure.vector_operands)] if isinstance(name, str)]
 
     with Job("score", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         if job.output is None:
             raise OptionError("score needs out; to score in memory, use the expression .sim.score")
         table = open_table(job, data, vector_names)
-        kept = table.schema.names() if columns is None else list(dict.fromkeys(column_list("columns", columns)))
-        require_columns(names + kept, table.schema)
-        require_unused([score], kept, "choose another with score=")
-        typed = [
-            (operand, arrow_type(operand, table.schema[operand]))
-            if isinstance(operand, str)
-            else read_constant(measure, position, operand)
-            for position, operand in enumerate(operands)
-        ]
-        scoring = _Scoring(BoundMeasure(measure, typed), names, kept, score)
-
-        job.depends_on(measure, operands, kept, score, job.output.is_folder)
+        scoring = Scoring(table.schema, measure, operands, score, columns)
+        job.depends_on(measure, operands, scoring.kept, score)
         blocks = job.cut(table, job.memory // (_COPIES_OF_A_BLOCK * max(1, table.row_bytes)))
         paths = [f"{job.parts_folder}/{number}.parquet" for number in range(len(blocks))]
         missing = [number for number in range(len(blocks)) if f"{number}.parquet" not in job.finished]
-        tasks = (Task(None, partial(scoring.write, blocks[n], paths[n], job.output.is_folder)) for n in missing)
+        tasks = (Task(None, partial(scoring.write, blocks[n], paths[n])) for n in missing)
         with progress("Scoring", len(missing)) as advance:
             for _done in job.map(enumerate(tasks)):
                 advance(1)
         job.check_inputs()
         written = ParquetTable(paths, visit_bytes=job.memory)
-        nulls = sum(block.read([score]).to_series().null_count() for block in written.blocks(len(blocks[0]) or 1))
+        nulls = sum(batch[score].null_count() for batch in written.batches([score]))
         job.output.publish(paths)
         report_undefined(f"column {score!r}", nulls)
         return table.rows

@@ -11,11 +11,9 @@ import polars as pl
 import pyarrow as pa
 import xxhash
 
-from simsearch.errors import OptionError, SchemaError, StorageError
-from simsearch.expr.parse import is_vector
-from simsearch.index.index import Index
-from simsearch.index.table import UNNAMED, read_table
-from simsearch.io.paths import PathLike, is_url, kind_of, locate
+from simsearch.errors import OptionError, StorageError
+from simsearch.index.table import UNNAMED, holds_vectors, read_table
+from simsearch.io.paths import PathLike, is_hidden, is_url, kind_of, locate
 from simsearch.io.read import scan
 from simsearch.jobs import store
 from simsearch.jobs.job import Job
@@ -24,7 +22,6 @@ from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.tables import FrameTable, Table, gathered
 from simsearch.vectors.arrow import as_chunked, is_arrow
 
-_HIDDEN = re.compile(r"(^|/)(\.|_[^/=]*(/|$))")
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
 
 
@@ -44,7 +41,9 @@ def _remote_files(url: str) -> tuple[list[str], str | None]:
     files = [
         f"{root}/{name}"
         for name in store.files_under(root)
-        if _matches(name.split("/"), pattern.split("/")) and kind_of(name) == "parquet" and not _HIDDEN.search(name)
+        if _matches(name.split("/"), pattern.split("/"))
+        and kind_of(name) == "parquet"
+        and not any(map(is_hidden, name.split("/")))
     ]
     if not files:
         raise StorageError(f"found no Parquet file at {url}")
@@ -128,8 +127,6 @@ def _run_once(job: Job, query: pl.LazyFrame, name: str) -> Table:
 
 def _as_frame(data: Any, name: str) -> pl.DataFrame:
     """Return a table that is in memory as a frame. Bare vectors become the column `name`."""
-    if isinstance(data, Index | dict):
-        raise SchemaError(f"expected a table, a matrix or a path; found {type(data).__name__}")
     if is_arrow(data) and not isinstance(data, pl.DataFrame) and pa.types.is_struct((data := as_chunked(data)).type):
         data = pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
     if isinstance(data, pl.DataFrame):
@@ -153,7 +150,7 @@ def open_table(job: Job, data: Any, vectors: Sequence[str] | None) -> Table:
     files, root = _parquet_files(data)
     if files:
         table = ParquetTable(files, visit_bytes=job.memory // _HELD_SHARE, root=root)
-        ready = [column for column, dtype in table.schema.items() if is_vector(dtype)]
+        ready = [column for column, dtype in table.schema.items() if holds_vectors(dtype)]
         if ready if vectors is None else set(vectors) <= set(ready):
             return table
     return _run_once(job, scan(data, vectors=vectors), name)

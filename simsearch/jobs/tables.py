@@ -11,6 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from simsearch.errors import OptionError
+from simsearch.index.table import frame_of
 from simsearch.kernels.jit import Array
 
 Result = TypeVar("Result")
@@ -82,11 +83,6 @@ class Table(ABC):
     @abstractmethod
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         """Return whole columns."""
-
-
-def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
-    """Keep each name. Given a list, Polars renames the column "", which pandas writes for its index."""
-    return pl.DataFrame({column.name: column for column in columns})
 
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:

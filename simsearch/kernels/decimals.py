@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from simsearch.kernels.jit import Array, frozen, helper, instruction, kernel
@@ -15,6 +16,7 @@ MOST_EXPONENT = 250  # keeps every term of `_scale` clear of overflow and underf
 _TAB, _RETURN, _SPACE, _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _E = b"\t\r +,-.0e"
 _OPEN_ROUND, _CLOSE_ROUND, _OPEN_SQUARE, _CLOSE_SQUARE, _OPEN_CURLY, _CLOSE_CURLY = b"()[]{}"
 _LOWER_CASE = 0x20
+_TENS = 10 ** np.arange(8, dtype=U)
 _NP_FLOAT = int.from_bytes(b"np.float", "little")
 _BITS_32, _BITS_64 = int.from_bytes(b"32(", "little"), int.from_bytes(b"64(", "little")
 
@@ -29,6 +31,11 @@ def powers_of_ten() -> Array:
 @instruction
 def _fma(_context: Any, a: Any, b: Any, c: Any) -> Any:
     return types.float64(types.float64, types.float64, types.float64), lambda _c, builder, _s, args: builder.fma(*args)
+
+
+@instruction
+def _trailing_zeros(_context: Any, word: Any) -> Any:
+    return types.uint64(types.uint64), lambda _c, builder, _s, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
 @helper
@@ -76,15 +83,24 @@ def _append_digits(text: Array, at: int, end: int, digits: Any) -> tuple[int, An
 
 
 @helper
+def _eight_digits(word: Any) -> Any:
+    """Merge neighbouring bytes into pairs, then fours, then one number."""
+    word = (word * U(10 << 8 | 1) >> U(8)) & U(0x00FF00FF00FF00FF)
+    word = (word * U(100 << 16 | 1) >> U(16)) & U(0x0000FFFF0000FFFF)
+    return word * U(10**4 << 32 | 1) >> U(32)
+
+
+@helper
 def _append_many_digits(text: Array, at: int, end: int, digits: Any) -> tuple[int, Any]:
-    """Like `_append_digits`, eight at a time: neighbours are merged into pairs, then fours, then one number."""
+    """Like `_append_digits`, eight at a time. The last few take no loop, whose end the CPU could not predict."""
     while at + 8 <= end:
         word = _word(text, at) ^ U(0x3030303030303030)
-        if (word | (word + U(0x7676767676767676))) & U(0x8080808080808080):
-            break
-        word = (word * U(10) + (word >> U(8))) & U(0x00FF00FF00FF00FF)
-        word = (word * U(100) + (word >> U(16))) & U(0x0000FFFF0000FFFF)
-        digits = digits * U(10**8) + ((word * U(10**4) + (word >> U(32))) & U(0xFFFFFFFF))
+        others = (word | (word + U(0x7676767676767676))) & U(0x8080808080808080)
+        if others:
+            count = _trailing_zeros(others) >> U(3)
+            last = word << U(8) << (U(56) - U(8) * count)  # in two steps, since a shift by 64 is undefined
+            return at + int(np.int64(count)), digits * _TENS[count] + _eight_digits(last)
+        digits = digits * U(10**8) + _eight_digits(word)
         at += 8
     return _append_digits(text, at, end, digits)
 

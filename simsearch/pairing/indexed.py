@@ -14,8 +14,9 @@ from simsearch.index.files import MANIFEST
 from simsearch.index.index import Index
 from simsearch.index.keys import common_type
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
+from simsearch.index.table import frame_of
 from simsearch.jobs.job import Job
-from simsearch.jobs.tables import Columns, FrameTable, column_list, frame_of, with_gaps
+from simsearch.jobs.tables import Columns, FrameTable, column_list, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection

@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_unused
-from simsearch.jobs.tables import Table, frame_of, with_gaps
+from simsearch.index.table import frame_of
+from simsearch.jobs.tables import Table, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits

@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
-from simsearch.cli import inputs
+from simsearch.cli import inputs, show
 from simsearch.cli.app import execute
 
 approx = pytest.approx
@@ -25,6 +25,7 @@ approx = pytest.approx
         ("--measure euclidean", [2**0.5, 5**0.5, 2**0.5]),
         ("--measure manhattan --memory 100MB", [2, 3, 2]),
         ("--measure cosine-embedding-loss --margin -0.5", [0.04, 0.5, None]),
+        ("--measure cosine-embedding-loss --margin -0.5 --memory 100MB", [0.04, 0.5, None]),
         ("--measure contrastive_loss --distance manhattan --margin 5", [2, 2, None]),
         ("--measure triplet_loss --a a --b b --negative a --distance manhattan", [3, 4, 3]),
         ("--a a --b [0,1]", [0.8, 0, None]),
@@ -219,11 +220,27 @@ def test_sample(cli):
     assert (len(first), sorted(first + rest)) == (2, ["007", "7", "8"])
 
 
-def test_a_sample_for_a_spreadsheet_holds_no_formula(cli):
-    formulas, plain = ["=1+1", "+SUM(A1)", "-2+3", "@a", "\t=1"], ["-1.5e3", "+7", "a=b", None]
-    table = pl.DataFrame({"=name": formulas + plain, "score": -0.5})
-    table.write_parquet("texts.parquet")
-    assert "before 6 cells" in cli("sample texts.parquet -n 9 -o drawn.csv").err
-    assert set(pl.read_csv("drawn.csv").rows()) == {(text, -0.5) for text in ["'" + f for f in formulas] + plain}
-    assert pl.read_csv("drawn.csv").columns == ["'=name", "score"]
-    assert set(cli("sample texts.parquet -n 9").column("=name")) == {*formulas, *plain}
+@pytest.mark.parametrize(
+    "line", ["score in.parquet --b [1,0]", "dedupe in.parquet --threshold 1", "sample in.parquet -n 1"]
+)
+def test_csv_output_holds_no_formula_and_ids_come_back_as_given(cli, line):
+    pl.DataFrame({"id": ["=A1"], "emb": [[1.0, 0.0]]}).write_parquet("in.parquet")
+    assert "put ' before 1 cell" in cli(f"{line} -o out.csv").err
+    assert pl.read_csv("out.csv")["id"].item() == "'=A1"
+    assert cli("sample out.csv -n 1").column("id") == ["=A1"]
+
+
+def test_a_late_mistake_in_a_pipe_fails_the_next_command_too(cli, monkeypatch):
+    monkeypatch.setattr(inputs, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(show, "HELD_BYTES", 200)
+    pl.DataFrame({"a": [[1.0, 2.0]] * 100 + [[1.0]]}).write_parquet("late.parquet")
+    first = cli("score late.parquet --b [1,2]")
+    assert (first.status, first.out.startswith('{"a":[1.0,2.0]')) == (1, True)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(first.out.encode())))
+    second = cli("label - --match 0.9")
+    assert (second.status, second.out) == (1, "")
+    assert "incomplete" in second.err
+
+
+def test_the_summary_counts_an_input_that_the_output_replaced(cli):
+    assert cli("pairs products.parquet --threshold 0.9 -o products.parquet").err.startswith("5 rows in, 1 row out")

@@ -26,6 +26,7 @@ BAD_FILES = {
         ("score products.parquet", "only 'emb' holds vectors"),
         ("score products.parquet --a sku --b emb", "products.parquet: column 'sku' should hold vectors"),
         ("score products.parquet --b [1,2,3]", "has 2 and the constant vector has 3"),
+        ("score products.parquet --b 1,2", "there is no column '1,2'"),
         ("score products.parquet --b [1,x]", "'x' is not a number"),
         ("score pairs.csv --score price", "choose another with --score"),
         ("score pairs.csv --measure cosin", "must be one of cosine, dot"),

@@ -29,17 +29,25 @@ MOMENT = datetime.datetime(2024, 2, 1, 12, 30, 5, 250)
 )
 def test_a_csv_cell_takes_back_its_type(tmp_path, value, dtype):
     typed = pl.Series("x", [value, None], dtype)
-    write(typed.to_frame().with_row_index(), tmp_path / "a.csv")
+    write([typed.to_frame().with_row_index()], tmp_path / "a.csv")
     assert_series_equal(as_type(typed.dtype, ss.scan(tmp_path / "a.csv").collect()["x"]), typed)
 
 
 @pytest.mark.parametrize(
     ("cell", "dtype"),
-    [("007", pl.Int64), ("300", pl.Int8), ("1,5", pl.Float64), ("2", pl.Boolean), ("1/2/24", pl.Date)],
+    [
+        ("007", pl.Int64()),
+        ("300", pl.Int8()),
+        ("1,5", pl.Float64()),
+        ("2", pl.Boolean()),
+        ("1/2/24", pl.Date()),
+        ("1.115", pl.Decimal(5, 2)),
+        ("2024-01-01 00:00:00.0004", pl.Datetime("ms")),
+    ],
 )
 def test_a_cell_that_does_not_fit_names_its_row(cell, dtype):
     with pytest.raises(ss.DataError, match=f"found '{cell}' at row 11"):
-        as_type(dtype(), pl.Series("x", ["", cell]), first_row=10)
+        as_type(dtype, pl.Series("x", ["", cell]), first_row=10)
 
 
 def test_labels():
@@ -50,7 +58,7 @@ def test_labels():
 
 
 def test_sort_keys():
-    assert as_sort_key(pl.Series(["9007199254740993", "9", ""])).to_list() == [9007199254740993, 9, None]
+    assert as_sort_key(pl.Series([str(2**64 - 1), "9", ""])).to_list() == [2**64 - 1, 9, None]
     assert as_sort_key(pl.Series(["2024-02-01", "2024-01-31"])).dtype == pl.String
     with pytest.raises(ss.DataError, match="'1,200' at row 2"):
         as_sort_key(pl.Series(["1.5", "9", "1,200"]))

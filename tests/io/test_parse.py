@@ -3,6 +3,7 @@ import math
 import pickle
 import random
 import struct
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -12,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simsearch as ss
-from simsearch.expr.parse import MOST_CELL_BYTES, MOST_WIDTH, _plain_cells, read_cell
+from simsearch.expr.exported import read_cell
+from simsearch.expr.parse import MOST_CELL_BYTES, _plain_cells
+from simsearch.search.rows import MOST_WIDTH
 
 NAN, INF = math.nan, math.inf
 SPARK = pl.Struct({"type": pl.Int8, "size": pl.Int32, "indices": pl.List(pl.Int32), "values": pl.List(pl.Float64)})
@@ -234,6 +237,8 @@ def test_other_column_types():
     assert (stored.dtype, stored.to_list()) == (pl.Array(pl.Int8, 2), [[1, 2]])
     assert parsed(["[1]", None], pl.Categorical).to_list() == [[1], None]
     assert parsed([["1.5", None], None], pl.List(pl.String)).to_list() == [[1.5, None], None]
+    assert parsed([[Decimal("1.50")]], pl.List(pl.Decimal(5, 2))).to_list() == [[1.5]]
+    assert parsed([[], None], pl.List(pl.Null)).to_list() == [[], None]
     assert parsed([None], pl.Null).to_list() == [None]
     assert parsed([]).dtype == pl.List(pl.Float64)
     with pytest.raises(ss.SchemaError, match="column 'v' should hold vectors"):

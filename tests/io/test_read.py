@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 
 import numpy as np
 import polars as pl
@@ -9,6 +10,7 @@ from polars.testing import assert_frame_equal
 
 import simsearch as ss
 from simsearch.io import delimited, jsonl
+from simsearch.io.write import write
 
 ROWS = [
     ["id", "name", "price", "emb"],
@@ -45,7 +47,10 @@ SAVED = {
     "empty rows": "\n{}\n\n{}\n  \n{}\n,,,\n{}\n,,,\n\n".format(*lines()),
     "title": "\n".join(["Export of March", "", *lines()]),
     "title padded by a spreadsheet": "\n".join(["Export;;;", "March;;;", ";;;", *lines(";")]),
-    "title with a comma": "\r\n".join(["\ufeffExport, March", "", *lines(";")]),
+    "padded title with a comma": "\r\n".join(["\ufeffExport, March;;;", "", *lines(";")]),
+    "title with every cell quoted": "\n".join(['"Export, March","","",""', *lines(quote_all=True)]),
+    "notes above": "\n".join(["# Exported: 2024-03-01", '# 5" nails [all, by size]', *lines()]),
+    "bars": "\n".join(lines("|")),
     "title over CR CR LF": "\r\r\n".join(["Export", *lines("\t")]),
     "Excel's sep line": "\n".join(["sep=;", *lines(";")]),
     "padding column": ",\n".join([*lines(), ""]),
@@ -79,8 +84,27 @@ def test_stray_quotes_in_a_tab_separated_file_lose_nothing(tmp_path):
     texts = ['"Hi" there', '"never closed', '5" nail', "plain"]
     rows = "".join(f"[0.5,1]\t{text}\n" for text in texts)
     assert read(tmp_path, "emb\ttext\n" + rows, "a.tsv")["text"].to_list() == texts
-    with pytest.raises(ss.StorageError, match=r"never closed.*is not closed"):
-        read(tmp_path, "emb\ttext\n" + "[0.5,1]\tplain\n" * 300 + rows, "a.tsv")
+    late = read(tmp_path, "emb\ttext\n" + "[0.5,1]\tplain\n" * 50_000 + rows, "a.tsv")
+    assert late["text"][50_000:].to_list() == texts
+    split = read(tmp_path, 'text\temb\n"To be\t[0.5,1]\nor not"\t[1.5,1]\n', "a.tsv")
+    assert split["text"].to_list() == ['"To be', 'or not"']
+
+
+def test_a_quoted_cell_past_the_limit(tmp_path):
+    with pytest.raises(ss.LimitError, match="8 MiB"):
+        read(tmp_path, 'id,text\n1,"' + "x" * (17 << 20) + '"\n2,y\n')
+
+
+def test_a_long_header(tmp_path):
+    names = [f"{place}{'x' * 1000}" for place in range(50)]
+    assert read(tmp_path, "Title\n" + ",".join(names) + "\n" + ",".join("a" * 50)).columns == names
+
+
+def test_a_file_of_one_column(tmp_path):
+    assert read(tmp_path, "sku\nsp|1\nsp|2\n").to_dict(as_series=False) == {"sku": ["sp|1", "sp|2"]}
+    assert read(tmp_path, "my vector\n[1.5, 2]\n", "a.tsv").rows() == [([1.5, 2],)]
+    from_pandas = 'emb\n"array([1., 2.,\n 3., 4.])"\n""\n"[5., 6.]"\n'
+    assert read(tmp_path, from_pandas)["emb"].to_list() == [[1, 2, 3, 4], None, [5, 6]]
 
 
 def test_what_pandas_writes_for_numpy_cells(tmp_path):
@@ -93,10 +117,14 @@ def test_what_pandas_writes_for_numpy_cells(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('id,emb\na,"[1,2]"\nb,"[3,4]",x\nc,"[1,1]"\n', "line 3 has 3 cell.*, but the header has 2"),
+        ('id,emb\na,"[1,2]"\nb,"[3,4]",x\nc,"[1,1]"\n', "line 3 has 3 cell.*header, on line 1, has 2"),
         ("id;emb\na;[1,2]\nb\nc;[1,1]\n", "line 3 has 1 cell"),
         ("id,emb\na,[1,2]\nb,[3,4]\n", "needs quotes"),
-        ('id,emb\na,"[1,2]"\nb,"[3,', "row 1.*cut short"),
+        ('id,emb\na,"[1,2]"\nb,"[3,', "'\"\\[3,' does not end.*cut short"),
+        ("score,note\n" + "1,fine\n" * 50_000 + '0,"5 inch\n1,lost\n', "5 inch' does not end"),
+        ('id,text\n1,"Say \\"hi\\""\n', "quote within quotes"),
+        ('Export, March\n\nid,name,emb\na,b,"[1,2]"\n', "if that line is a title, say with skip_rows"),
+        ("a;[1,2,3]\nb;[3,4,5]\n", "needs a header row"),
         ('id,emb\na,"[0. 0. ... 0.]"\n', "row 0.*dropped"),
         ('a,"[1,2]"\nb,"[3,4]"\n', "needs a header row"),
         ('id,emb\na,"[1,2]",\nb,"[3,4]",\nc,"[3,4]",\n', "header"),
@@ -106,6 +134,7 @@ def test_what_pandas_writes_for_numpy_cells(tmp_path):
         ("", "is empty"),
         ("\n \n", "is empty"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_an_ambiguous_csv_file_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(ss.SimsearchError, match=message):
@@ -149,7 +178,7 @@ def test_json_lines_as_saved(tmp_path, end):
 
 
 def test_json_lines_are_typed_from_every_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "BATCH_BYTES", 2000)
+    monkeypatch.setattr(jsonl, "_BLOCK_CHARACTERS", 100)
     last = '{"id": "007", "emb": [0.5, NaN, 3], "late": 18446744073709551615}\n'
     frame = read(tmp_path, '{"id": 1, "emb": [1]}\n' * 300 + last, "a.jsonl")
     assert (frame.row(0), frame.row(-1)) == (("1", [1], None), ("007", [0.5, None, 3], 2**64 - 1))
@@ -162,7 +191,6 @@ def test_json_that_is_not_lines_of_like_objects(tmp_path, monkeypatch):
         read(tmp_path, '[{"emb": [1]}]', "a.json")
     with pytest.raises(ss.SchemaError, match="one type"):
         read(tmp_path, '{"emb": [1]}\n{"emb": 3}', "a.jsonl")
-    monkeypatch.setattr(jsonl, "BATCH_BYTES", 100)
     monkeypatch.setattr(jsonl, "MOST_ROW_BYTES", 1000)
     with pytest.raises(ss.LimitError, match="line 2"):
         read(tmp_path, '{"a": 1}\n{"a": "' + "x" * 2000 + '"}', "a.jsonl")
@@ -271,6 +299,30 @@ def test_a_shard_that_does_not_fit_is_named(dataset):
     odd.rename(odd.with_suffix(".csv"))
     with pytest.raises(ss.OptionError, match="mixes kinds of file"):
         ss.scan(dataset)
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_shards_are_widened_unless_that_rounds_an_id(tmp_path, ending):
+    write([pl.DataFrame({"id": [1.5]})], tmp_path / f"a.{ending}")
+    write([pl.DataFrame({"id": [2]})], tmp_path / f"b.{ending}")
+    assert ss.scan(tmp_path).collect()["id"].to_list() == [1.5, 2]
+    write([pl.DataFrame({"id": [2**53 + 1]})], tmp_path / f"c.{ending}")
+    with pytest.raises(ss.SchemaError, match=rf"c\.{ending} has values in column 'id'"):
+        ss.scan(tmp_path).collect()
+
+
+@pytest.mark.parametrize("other", [pl.Int64, pl.Datetime("ms")])
+def test_shards_keep_their_times_or_are_refused(tmp_path, other):
+    for name, dtype in {"a": pl.Datetime("ns"), "b": other}.items():
+        pl.DataFrame({"at": pl.Series([1]).cast(dtype)}).write_parquet(tmp_path / f"{name}.parquet")
+    with pytest.raises(ss.SchemaError, match=r"\.parquet has .* in column 'at'"):
+        ss.scan(tmp_path).collect()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_a_link_back_up_repeats_no_rows(dataset):
+    (dataset / "shop=7" / "all").symlink_to(dataset)
+    assert ss.scan(dataset).collect().height == 3
 
 
 def test_paths_that_name_no_table(tmp_path):

@@ -53,5 +53,5 @@ def test_shards_of_integers_and_floats_are_joined_only_without_rounding(tmp_path
     TABLE.with_columns(id=0.5).write_parquet(tmp_path / "b.parquet")
     assert ss.dedupe(tmp_path, threshold=0.9)["id"].to_list() == [1, 2, 3, 0.5, 0.5, 0.5]
     TABLE.with_columns(id=2**53 + 1).write_parquet(tmp_path / "a.parquet")
-    with pytest.raises(ss.SchemaError, match=r"a\.parquet has integers in column 'id'"):
+    with pytest.raises(ss.SchemaError, match=r"a\.parquet has values in column 'id'"):
         ss.dedupe(tmp_path, threshold=0.9)

@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.harness import Case, Contender, best_blas
+from benchmarks.suite_recall import as_frame
 
 AVX2_ONLY = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+sse4.2,+avx,+avx2,+fma,+f16c"}
 FAISS_AVX2 = {"OPENBLAS_CORETYPE": "Haswell", "FAISS_OPT_LEVEL": "avx2", "FAISS_SIMD_LEVEL": "AVX2"}
@@ -45,7 +46,7 @@ def passing(rows, share):
     return np.random.default_rng(0).random(rows) < share
 
 
-def ours(data, k, share=None, engine="auto", string_ids=False):
+def ours(data, k, share=None, engine="auto", string_ids=False, lazy=False):
     import polars as pl
 
     import simsearch as ss
@@ -54,7 +55,11 @@ def ours(data, k, share=None, engine="auto", string_ids=False):
     frame = pl.DataFrame({"emb": corpus, "passes": passing(len(corpus), share or 1)})
     frame = frame.with_columns(sku=pl.format("sku-{}", pl.int_range(pl.len())))
     index = ss.Index.build(frame, id="sku" if string_ids else None)
-    return lambda: index.search(queries, k, where=None if share is None else pl.col("passes"), engine=engine)
+    if lazy:
+        nearest = pl.LazyFrame({"emb": queries}).select(pl.col("emb").sim.nearest(index, k))
+        return lambda: nearest.collect().explode("emb").unnest("emb")
+    where = None if share is None else pl.col("passes")
+    return lambda: index.search(queries, k, where=where, engine=engine)
 
 
 def flat(data, k, share=None):
@@ -70,13 +75,67 @@ def flat(data, k, share=None):
     return lambda: index.search(queries, k, params=faiss.SearchParameters(sel=selector))[0]
 
 
+def flat_to_frame(data, k):
+    import faiss
+
+    corpus, queries = data()
+    index = faiss.IndexFlatIP(corpus.shape[1])
+    index.add(corpus)
+    return lambda: as_frame(*index.search(queries, k))
+
+
+def our_upkeep(work):
+    import polars as pl
+
+    import simsearch as ss
+
+    corpus = wordnet()[0]
+    frame = pl.DataFrame({"id": np.arange(len(corpus)), "emb": corpus})
+    index, path = ss.Index.build(frame, id="id"), datasets.CACHE / "upkeep.index"
+    index.save(path)
+    return {
+        "build": lambda: ss.Index.build(frame, id="id"),
+        "save": lambda: index.save(path) or index,
+        "load": lambda: ss.Index.load(path),
+        "replace 1,000 rows": lambda: index.upsert(frame.head(1_000)) or index,
+    }[work]
+
+
+def faiss_upkeep(work):
+    import faiss
+
+    corpus = wordnet()[0]
+    ids, path = np.arange(len(corpus)), str(datasets.CACHE / "upkeep.faiss")
+
+    def build():
+        index = faiss.IndexIDMap(faiss.IndexFlatIP(corpus.shape[1]))
+        index.add_with_ids(corpus, ids)
+        return index
+
+    def replace():
+        index.remove_ids(ids[:1_000])
+        index.add_with_ids(corpus[:1_000], ids[:1_000])
+        return index
+
+    index = build()
+    faiss.write_index(index, path)
+    return {
+        "build": build,
+        "save": lambda: faiss.write_index(index, path) or index,
+        "load": lambda: faiss.read_index(path),
+        "replace 1,000 rows": replace,
+    }[work]
+
+
 def same_scores(first, other):
     """Compare scores rank by rank, which ties cannot upset."""
     np.testing.assert_allclose(other, first, atol=2e-6)
     return "agrees"
 
 
-def case(work: str, data: Callable, k: int = 10, *, share=None, more=(), peers=None, env=None, **options) -> Case:
+def case(
+    work: str, data: Callable, k: int = 10, *, share=None, more=(), peers=None, env=None, framed=False, **options
+) -> Case:
     def scores(frame):
         return frame["score"].to_numpy()
 
@@ -88,7 +147,24 @@ def case(work: str, data: Callable, k: int = 10, *, share=None, more=(), peers=N
         contenders.append(Contender(name, partial(ours, data, k, share, engine), scores, ours=True, env=settings))
     for name, settings in peers or [("IndexFlatIP, best BLAS", best_blas())]:
         contenders.append(Contender(name, partial(flat, data, k, share), found, env=settings))
+    if framed:
+        prepare = partial(flat_to_frame, data, k)
+        contenders.append(Contender("IndexFlatIP, returning our frame", prepare, scores, rival=False, env=best_blas()))
     return Case(work, contenders, same_scores)
+
+
+def upkeep_case(work: str) -> Case:
+    def our_scores(index):
+        return index.search(wordnet(queries=1)[1])["score"].to_numpy()
+
+    def their_scores(index):
+        return index.search(wordnet(queries=1)[1], 10)[0][0]
+
+    contenders = [
+        Contender("simsearch", partial(our_upkeep, work), our_scores, ours=True),
+        Contender("IndexFlatIP with IndexIDMap", partial(faiss_upkeep, work), their_scores),
+    ]
+    return Case(f"{work}, WordNet", contenders, same_scores)
 
 
 def cases() -> Iterator[Case]:
@@ -105,7 +181,10 @@ def cases() -> Iterator[Case]:
         yield case(f"top-{k:,}, 2,000 queries, WordNet", partial(wordnet, queries=2_000), k)
     yield case("top-10, 1,000 queries, a million", partial(million, 1_000))
     yield case("top-10, 1,000 queries, 1,000 rows", partial(wordnet, 1_000, 1_000))
-    yield case("top-10, one query, 1,000 rows", partial(wordnet, 1_000, 1))
+    yield case("top-1,000, 1,000 queries, 10,000 rows", partial(wordnet, 10_000, 1_000), 1_000)
+    yield case("top-10, one query, 10,000 rows", partial(wordnet, 10_000, 1), framed=True)
+    yield case("top-10, one query, 1,000 rows", partial(wordnet, 1_000, 1), framed=True)
+    yield case("lazy nearest, 2,000 queries, WordNet", partial(wordnet, queries=2_000), lazy=True)
     yield case("string ids, 2,000 queries, WordNet", partial(wordnet, queries=2_000), string_ids=True)
     yield case("100 copies of each row, 2,000 queries", duplicated)
     yield case("e5-small-v2, 2,000 queries", second_model)
@@ -113,3 +192,4 @@ def cases() -> Iterator[Case]:
         yield case(f"width {width:,}, {rows:,} rows, 2,000 queries", partial(of_width, width, rows, 2_000))
     avx2 = [("IndexFlatIP, AVX2", FAISS_AVX2)]
     yield case("AVX2 only, 2,000 queries, WordNet", partial(wordnet, queries=2_000), env=AVX2_ONLY, peers=avx2)
+    yield from map(upkeep_case, ("build", "save", "load", "replace 1,000 rows"))

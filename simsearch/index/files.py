@@ -27,6 +27,10 @@ _ENDINGS = {"vectors": "faiss", "rows": "arrow", "arrays": "safetensors"}
 _DATA_FILE = re.compile(rf"({'|'.join(_ENDINGS)})-[0-9a-f]{{16}}\.\w+|\.{re.escape(MANIFEST)}\.\w+\.part")
 
 
+def is_saved(path: str | os.PathLike[str]) -> bool:
+    return (Path(path).expanduser() / MANIFEST).is_file()
+
+
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
@@ -39,7 +43,7 @@ def _checksum_of(manifest: dict[str, Any]) -> str:
 
 def _require_replaceable(folder: Path) -> None:
     """Accept a new path, an index, an empty folder, or what a killed first save left."""
-    if not folder.exists() or (folder / MANIFEST).is_file():
+    if not folder.exists() or is_saved(folder):
         return
     if not folder.is_dir() or any(
         not _DATA_FILE.fullmatch(name) for name in set(os.listdir(folder)) - {LOCK, MANIFEST}
@@ -103,7 +107,7 @@ def _damaged(folder: Path, how: str) -> StorageError:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
+    if not is_saved(folder):
         raise StorageError(f"{folder} is not a simsearch index: it has no {MANIFEST}")
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())

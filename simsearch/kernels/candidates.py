@@ -1,8 +1,7 @@
 """The rows that have passed the tile, until they get exact scores.
 
-Candidates are (pairs, bounds, lowers, cutoffs). `lowers` holds each query's k best lower bounds so far, ascending, and
-then infinity. The least of them is a cut-off that costs no exact score, so exact scores can wait until the cut-offs are
-final, when few candidates still reach them.
+Candidates are (pairs, bounds, lowers, held, cutoffs, k); `kernels.lowers` describes the third and fourth. Exact scores
+wait until the cut-offs are final, when few candidates still reach them.
 """
 
 import math
@@ -11,21 +10,13 @@ from typing import Any
 import numpy as np
 
 from simsearch.kernels.jit import Array, helper
+from simsearch.kernels.lowers import add, thin
 from simsearch.kernels.quantise import ERROR, NORM
 from simsearch.kernels.tile import PANEL_ROWS, bit_count, lanes_reaching, lowest_bit
 from simsearch.kernels.visits import Rules, admits, ceiling_of
 
-Candidates = tuple[Array, Array, Array, Array]
+Candidates = tuple[Array, Array, Array, Array, Array, int]
 QUERY, ROW = UPPER, LOWER = range(2)  # the columns of the pairs, and of the bounds
-_SMALL_K = 16  # up to here, an insertion that changes nothing costs less than a mispredicted test for it
-
-
-@helper
-def _insert(ascending: Array, value: float) -> None:
-    """Put `value` in its place, and drop the least; NaN changes nothing. Having no branch, this beats a heap."""
-    for place in range(len(ascending) - 1):
-        larger, following = value if value > ascending[place] else ascending[place], ascending[place + 1]
-        ascending[place] = following if following < larger else larger
 
 
 @helper
@@ -53,8 +44,8 @@ def take_lanes(
     left: int,
 ) -> int:
     """Append the rows of one query's tile that the mask `left` names, and return the new count."""
-    (pairs, bounds, all_lowers, cutoffs), (packed, queries, centre_slack) = candidates, coded
-    u, lowers, ceiling, k = queries[query], all_lowers[query], ceiling_of(rules, query), all_lowers.shape[1] - 1
+    (pairs, bounds, all_lowers, all_held, cutoffs, k), (packed, queries, centre_slack) = candidates, coded
+    u, lowers, held, ceiling = queries[query], all_lowers[query], all_held[query], ceiling_of(rules, query)
     while left:
         # While the cut-off is low, most of a tile passes. Its best rows go first, and rule out the others.
         mask = _best_lanes(uppers, left, k) if 0 < 2 * k < bit_count(left) - 2 else left
@@ -71,18 +62,30 @@ def take_lanes(
             pairs[count, QUERY], pairs[count, ROW] = query, row
             bounds[count, UPPER], bounds[count, LOWER] = upper, lower
             count += 1
-            if (k <= _SMALL_K or lower > lowers[0]) and upper <= ceiling:
-                _insert(lowers, lower)
+            if upper <= ceiling:
+                held = add(lowers, held, k, lower)
+        if held > k + k // 2 + 1:
+            held = thin(lowers, held, k)
         if k:
             cutoffs[query] = max(cutoffs[query], lowers[0])
         left &= lanes_reaching(uppers, cutoffs[query])
+    all_held[query] = held
     return count
+
+
+@helper
+def settle_cutoffs(candidates: Candidates) -> None:
+    _pairs, _bounds, lowers, held, cutoffs, k = candidates
+    for query in range(len(cutoffs)):
+        if held[query] > k + 1:
+            thin(lowers[query], held[query], k)
+            cutoffs[query] = max(cutoffs[query], lowers[query, 0])
 
 
 @helper
 def move_round(query: Array, row: Array, upper: Array, candidates: Candidates, count: int, first: bool) -> int:
     """Copy out, and count, the candidates with the k best lower bounds, or else the others that can still be hits."""
-    pairs, bounds, lowers, cutoffs = candidates
+    pairs, bounds, lowers, _held, cutoffs, _k = candidates
     moved = 0
     for place in range(count):
         number = pairs[place, QUERY]

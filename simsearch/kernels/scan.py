@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, take_lanes
+from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, settle_cutoffs, take_lanes
 from simsearch.kernels.jit import Array, allocating_kernel, helper
+from simsearch.kernels.lowers import clear, row_length
 from simsearch.kernels.quantise import TERMS, code_queries
 from simsearch.kernels.selection import rescore, sort_key
 from simsearch.kernels.tile import (
@@ -19,7 +20,6 @@ from simsearch.kernels.tile import (
 )
 from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, MOST_MEMBERS, STOP_MEMBER, STOP_SLOT, Rules
 
-MOST_K = 2048  # a larger k costs more to keep track of here than merging between calls does
 _BUDGET_WORDS = 50_000_000  # tile calls times words, between looks at Ctrl-C: about a fifth of a second
 _MOST_CANDIDATES = 1 << 20
 
@@ -45,7 +45,7 @@ def _collect(
     masks: Array,
 ) -> tuple[int, tuple[int, int]]:
     """Collect the rows whose upper bound reaches their query's cut-off. Return the count, and where to go on from."""
-    (pairs, _bounds, _lowers, cutoffs), (visits, members, order), (packed, queries, _slack) = candidates, walk, coded
+    (pairs, _, _, _, cutoffs, _), (visits, members, order), (packed, queries, _slack) = candidates, walk, coded
     count, words = 0, packed.shape[1]
     budget = _BUDGET_WORDS // words
     for number in range(resume[0], len(visits)):
@@ -108,14 +108,17 @@ def screen(
 
     `walk` is (visits, members, order). A `k` of 0 is no limit.
     """
-    coded, lowers = np.empty((len(queries), packed.shape[1]), np.float32), np.empty((len(queries), k + 1), np.float32)
+    coded = np.empty((len(queries), packed.shape[1]), np.float32)
     centre_slack = code_queries(coded, queries, centre, levels)
+    lowers, held = np.empty((len(queries), row_length(k)), np.float32), np.empty(len(queries), np.int64)
     for number in range(len(queries)):
-        for place in range(k + 1):
-            lowers[number, place] = -math.inf if place < k else math.inf
-    candidates = np.empty((len(row) - 1, 2), np.int32), np.empty((len(row) - 1, 2), np.float32), lowers, cutoffs
+        clear(lowers[number], k)
+        held[number] = 1
+    pairs, bounds = np.empty((len(row) - 1, 2), np.int32), np.empty((len(row) - 1, 2), np.float32)
+    candidates = pairs, bounds, lowers, held, cutoffs, k
     uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
     count, resume = _collect(candidates, resume, walk, rules, (packed, coded, centre_slack), uppers, masks)
+    settle_cutoffs(candidates)
 
     # Bounds are far wider than the true errors, so the first round's exact scores rule out most of the second.
     kept = 0

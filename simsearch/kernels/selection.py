@@ -19,14 +19,20 @@ def _monotone(bits: int) -> int:
 
 
 @helper
-def sort_key(score: float, row: int) -> int:
-    """Return a key that sorts by best score, then by row."""
-    return (~_monotone(np.int64(np.float32(score).view(np.int32))) << 32) | row  # type: ignore[arg-type]
+def ordinal(score: float) -> int:
+    """Return a float32's place among all float32 numbers."""
+    return _monotone(np.int64(np.float32(score).view(np.int32)))  # type: ignore[arg-type]
 
 
 @helper
-def _score_in(key: int) -> float:
-    return np.int32(_monotone(~(key >> 32))).view(np.float32)  # type: ignore[return-value]
+def score_of(place: int) -> float:
+    return np.int32(_monotone(place)).view(np.float32)  # type: ignore[return-value]
+
+
+@helper
+def sort_key(score: float, row: int) -> int:
+    """Return a key that sorts by best score, then by row."""
+    return (~ordinal(score) << 32) | row
 
 
 @kernel
@@ -90,7 +96,8 @@ def take_best(query: Array, row: Array, score: Array, keys: Array, ends: Array, 
     count = 0
     for number in range(len(ends) - 1):
         for place in range(ends[number], min(ends[number + 1], ends[number] + k)):
-            query[count], row[count], score[count] = number, keys[place] & (MOST_ROWS - 1), _score_in(keys[place])
+            key = keys[place]
+            query[count], row[count], score[count] = number, key & (MOST_ROWS - 1), score_of(~(key >> 32))
             count += 1
     return count
 

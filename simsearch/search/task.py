@@ -52,7 +52,7 @@ def no_screen(task: Task) -> Iterator[Hits]:
 
 def int8_screen(task: Task) -> Iterator[Hits]:
     corpus, queries, k, cutoffs, rules, visits, members = task
-    k = k if k and k <= scan.MOST_K else 0
+    k = k or 0
     resume, walk = (0, 0), (visits, members, corpus.order)
     matrix, cosine = corpus.rows.matrix, corpus.rows.metric == "cosine"
     while resume[0] < len(visits):

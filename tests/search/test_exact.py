@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 import simsearch as ss
 from simsearch import parallel
-from simsearch.kernels.scan import MOST_K
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import merge
@@ -122,11 +121,14 @@ def test_a_large_k_is_exact_even_where_its_guessed_cutoff_is_too_high(engine, ki
 
 
 @each_engine
-def test_a_k_too_large_for_the_screen_to_track(engine):
-    matrix = awkward("normal", 30_002, 8, np.random.default_rng(3))
-    corpus, queries = rows_of(matrix[2:]), rows_of(matrix[:2])
-    hits = search(Corpus(corpus), queries, k=MOST_K + 1, engine=engine)
-    assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), MOST_K + 1)
+@pytest.mark.parametrize("kind", ["normal", "ties", "mixed lengths"])
+@pytest.mark.parametrize("k", [49, 3_000])
+def test_rows_that_come_in_rising_order_match_brute_force(engine, kind, k):
+    matrix = awkward(kind, 30_002, 8, np.random.default_rng(3))
+    matrix[2:] = matrix[2:][np.argsort(matrix[2:].astype(float) @ matrix[0])]
+    corpus, queries = rows_of(matrix[2:], "dot"), rows_of(matrix[:2], "dot")
+    hits = search(Corpus(corpus), queries, k=k, engine=engine)
+    assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), k)
 
 
 @each_engine

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from benchmarks import datasets
 from benchmarks.harness import Case, Contender, best_blas
 from benchmarks.suite_recall import as_frame
 
+REPLACE = "replace 1,000 rows, 100 times"  # enough to include the merges that updates put off
 AVX2_ONLY = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+sse4.2,+avx,+avx2,+fma,+f16c"}
 FAISS_AVX2 = {"OPENBLAS_CORETYPE": "Haswell", "FAISS_OPT_LEVEL": "avx2", "FAISS_SIMD_LEVEL": "AVX2"}
 
@@ -84,6 +86,12 @@ def flat_to_frame(data, k):
     return lambda: as_frame(*index.search(queries, k))
 
 
+def changed_rows(count):
+    random = np.random.default_rng(0)
+    while True:
+        yield random.choice(count, 1_000, replace=False)
+
+
 def our_upkeep(work):
     import polars as pl
 
@@ -93,11 +101,12 @@ def our_upkeep(work):
     frame = pl.DataFrame({"id": np.arange(len(corpus)), "emb": corpus})
     index, path = ss.Index.build(frame, id="id"), datasets.CACHE / "upkeep.index"
     index.save(path)
+    changes = changed_rows(len(corpus))
     return {
         "build": lambda: ss.Index.build(frame, id="id"),
         "save": lambda: index.save(path) or index,
         "load": lambda: ss.Index.load(path),
-        "replace 1,000 rows": lambda: index.upsert(frame.head(1_000)) or index,
+        REPLACE: lambda: [index.upsert(frame[rows]) for rows in islice(changes, 100)] and index,
     }[work]
 
 
@@ -113,17 +122,18 @@ def faiss_upkeep(work):
         return index
 
     def replace():
-        index.remove_ids(ids[:1_000])
-        index.add_with_ids(corpus[:1_000], ids[:1_000])
+        for rows in islice(changes, 100):
+            index.remove_ids(rows)
+            index.add_with_ids(corpus[rows], rows)
         return index
 
-    index = build()
+    index, changes = build(), changed_rows(len(corpus))
     faiss.write_index(index, path)
     return {
         "build": build,
         "save": lambda: faiss.write_index(index, path) or index,
         "load": lambda: faiss.read_index(path),
-        "replace 1,000 rows": replace,
+        REPLACE: replace,
     }[work]
 
 
@@ -192,4 +202,4 @@ def cases() -> Iterator[Case]:
         yield case(f"width {width:,}, {rows:,} rows, 2,000 queries", partial(of_width, width, rows, 2_000))
     avx2 = [("IndexFlatIP, AVX2", FAISS_AVX2)]
     yield case("AVX2 only, 2,000 queries, WordNet", partial(wordnet, queries=2_000), env=AVX2_ONLY, peers=avx2)
-    yield from map(upkeep_case, ("build", "save", "load", "replace 1,000 rows"))
+    yield from map(upkeep_case, ("build", "save", "load", REPLACE))

@@ -1,7 +1,5 @@
 """The int8 screen: walks visits with the tile, and gives exact scores to the few rows that pass it."""
 
-import math
-
 import numpy as np
 
 from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, settle_cutoffs, take_lanes

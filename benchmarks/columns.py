@@ -33,6 +33,10 @@ def in_threads(work: Callable[[slice], Any], rows: int, step: int) -> Callable[[
     return lambda: list(pool.map(work, parts))
 
 
+def unchecked(_result: Any) -> None:
+    """The answer of a line that does other work than the case's."""
+
+
 def memory_read(count: int, rows: int, width: int, dtype: Any = np.float32) -> Contender:
     """The time to read as many bytes: a BLAS dot product of one half of them with the other, on every core."""
 
@@ -41,7 +45,7 @@ def memory_read(count: int, rows: int, width: int, dtype: Any = np.float32) -> C
         a, b = (matrix.reshape(-1) for matrix in matrices(2, length, 1))
         return in_threads(lambda part: np.dot(a[part], b[part]), length, -(-length // THREADS))  # @ keeps the GIL
 
-    return Contender("reading the memory", prepare, answer=lambda _result: None, rival=False)
+    return Contender("reading the memory", prepare, unchecked, rival=False)
 
 
 def sample(result: Any) -> np.ndarray:

@@ -160,10 +160,6 @@ def with_torch(work: str) -> Call:
     return lambda: torch.cat([formula(*tile) for tile in zip(*[data[name].split(1024) for name in names], strict=True)])
 
 
-def unchecked(_result: Any) -> None:
-    """The answer of a line that does other work than the case's."""
-
-
 def case(work: str, columns_read: int = 0) -> Case:
     contenders = [
         Contender("simsearch, eager", partial(ours, work), columns.sample, ours=True),
@@ -176,11 +172,13 @@ def case(work: str, columns_read: int = 0) -> Case:
             Contender("NumPy, split over threads", partial(with_numpy, work, threads=True), columns.sample)
         )
     if work == "bilinear with a constant":
-        contenders.append(Contender("simsearch, plain dot product", partial(ours, "dot"), unchecked, rival=False))
+        contenders.append(
+            Contender("simsearch, plain dot product", partial(ours, "dot"), columns.unchecked, rival=False)
+        )
     if work in ("trilinear", "triplet", "bilinear"):
         for dtype in "float16", "int8":
             contenders.append(
-                Contender(f"simsearch, {dtype}", partial(ours, work, dtype=dtype), unchecked, rival=False)
+                Contender(f"simsearch, {dtype}", partial(ours, work, dtype=dtype), columns.unchecked, rival=False)
             )
     if columns_read:
         contenders.append(columns.memory_read(columns_read, ROWS, WIDTH))

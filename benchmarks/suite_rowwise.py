@@ -4,7 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,16 @@ class Work:
         def column(array: np.ndarray, seed: int) -> Any:
             if array.ndim == 1:
                 return pa.array(array)
-            result = pa.FixedSizeListArray.from_arrays(array.reshape(-1), self.width)
-            if "List" in self.layout:
-                result = result.cast(pa.large_list(result.type.value_type))
-            if "nulls" in self.layout:
-                missing = np.random.default_rng(seed).random(self.rows) < 0.01
-                result = result.take(pa.array(np.arange(self.rows), mask=missing))
+            missing = np.random.default_rng(seed).random(self.rows) < 0.01 * ("nulls" in self.layout)
+            if "List" in self.layout:  # a null row takes no room, as in a list read from a file
+                offsets = np.append(0, np.cumsum(~missing)) * self.width
+                result = pa.LargeListArray.from_arrays(
+                    offsets, array.reshape(-1)[: offsets[-1]], mask=pa.array(missing)
+                )
+            else:
+                result = pa.FixedSizeListArray.from_arrays(array.reshape(-1), self.width)
+                if missing.any():  # its elements become null too, as in Polars
+                    result = result.take(pa.array(np.arange(self.rows), mask=missing))
             if "chunks" in self.layout:
                 step = self.rows // 5000
                 return pa.chunked_array([pa.concat_arrays([result[n : n + step]]) for n in range(0, self.rows, step)])
@@ -98,6 +102,19 @@ def peer_in_polars(work: Work, cosine: Callable[[Any, Any], Any], *, lazy: bool)
     return select(work, expression, lazy=lazy)
 
 
+def doing_nothing(work: Work, *, lazy: bool) -> Call:
+    """The least that any Python expression takes: it is given the dtypes, then each batch, and returns stock zeros."""
+    import polars as pl
+
+    zeros = cache(lambda rows: pl.Series("a", np.zeros(rows, np.float32)))
+
+    def build(inputs: list[tuple[Any, Any]]) -> Any:
+        exprs = [expr for expr, _dtype in inputs]
+        return pl.map_batches(exprs, lambda batch, return_dtype: zeros(len(batch[0])), pl.Float32, is_elementwise=True)
+
+    return select(work, lambda: pl.pipe_with_dtype(["a", "b"], build), lazy=lazy)
+
+
 def with_arr_dot(a: Any, b: Any) -> Any:
     return a.arr.dot(b) / (a.arr.dot(a) * b.arr.dot(b)).sqrt()
 
@@ -147,15 +164,20 @@ def dataframes(work: Work, *, every_peer: bool = True) -> Case:
         contender("simsearch, eager", ours_in_polars, work, lazy=False),
         contender("simsearch, lazy", ours_in_polars, work, lazy=True),
         contender("simsearch, Arrow", ours_in_arrow, work),
-        contender("Polars arr.dot, eager", peer_in_polars, work, with_arr_dot, lazy=False),
         contender("Polars arr.dot, lazy", peer_in_polars, work, with_arr_dot, lazy=True),
     ]
+    if every_peer or work.rows < 10_000 or "chunks" in work.layout:  # elsewhere the lazy query is the faster
+        contenders.append(contender("Polars arr.dot, eager", peer_in_polars, work, with_arr_dot, lazy=False))
     if every_peer:  # it is never the fastest, so the other shapes do without it
         contenders.append(contender("polars-distance", peer_in_polars, work, with_polars_distance, lazy=True))
     if work.dtype != "float16":
         contenders.append(contender("DuckDB", with_duckdb, work))
     if work.rows >= 10_000:
         contenders.append(columns.memory_read(2, work.rows, work.width, work.dtype))
+    if not work.loss and (work.rows * work.width < 5e6 or "chunks" in work.layout):
+        for name, lazy in ("eager", False), ("lazy", True):
+            floor = partial(doing_nothing, work, lazy=lazy)
+            contenders.append(Contender(f"map_batches doing nothing, {name}", floor, columns.unchecked, rival=False))
     return Case(str(work), contenders, columns.within(5e-6))
 
 

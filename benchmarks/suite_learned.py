@@ -160,6 +160,33 @@ def with_torch(work: str) -> Call:
     return lambda: torch.cat([formula(*tile) for tile in zip(*[data[name].split(1024) for name in names], strict=True)])
 
 
+def multiplying(matrices: int) -> Call:
+    """The CPU's peak: as many vector multiply-adds as those products take, all in registers, on every core."""
+    import numba
+
+    from simsearch.kernels.lanes import LANES, add_product, full, total
+
+    @numba.njit(nogil=True)
+    def spin(steps: int, zeros: np.ndarray) -> float:
+        a, b, c, d, e = full(zeros[0]), full(zeros[1]), full(zeros[2]), full(zeros[3]), full(zeros[4])
+        for _ in range(steps):
+            a, b, c = add_product(a, a, a), add_product(b, b, b), add_product(c, c, c)
+            d, e = add_product(d, d, d), add_product(e, e, e)
+        return total(a + b + c + d + e)
+
+    per_step = 5 * 2 * LANES  # the same instructions take twice as many float32 numbers
+    steps = matrices * ROWS * WIDTH * WIDTH // per_step // columns.THREADS
+    return columns.in_threads(lambda _part: spin(steps, np.zeros(5)), columns.THREADS, 1)
+
+
+def gathering_nothing() -> Call:
+    """The least that a lazy group_by takes to hand a Python function's results to another."""
+    import polars as pl
+
+    zeros = pl.col("a").map_batches(lambda a: pl.zeros(len(a), pl.UInt8, eager=True), pl.UInt8, is_elementwise=True)
+    return pl.DataFrame(inputs()).lazy().group_by("g").agg(zeros.implode()).collect
+
+
 def case(work: str, columns_read: int = 0) -> Case:
     contenders = [
         Contender("simsearch, eager", partial(ours, work), columns.sample, ours=True),
@@ -171,15 +198,16 @@ def case(work: str, columns_read: int = 0) -> Case:
         contenders.append(
             Contender("NumPy, split over threads", partial(with_numpy, work, threads=True), columns.sample)
         )
+    references: dict[str, Callable[[], Call]] = {}
     if work == "bilinear with a constant":
-        contenders.append(
-            Contender("simsearch, plain dot product", partial(ours, "dot"), columns.unchecked, rival=False)
-        )
+        references["simsearch, plain dot product"] = partial(ours, "dot")
     if work in ("trilinear", "triplet", "bilinear"):
-        for dtype in "float16", "int8":
-            contenders.append(
-                Contender(f"simsearch, {dtype}", partial(ours, work, dtype=dtype), columns.unchecked, rival=False)
-            )
+        references |= {f"simsearch, {dtype}": partial(ours, work, dtype=dtype) for dtype in ("float16", "int8")}
+    if work in ("bilinear", "multi-head"):
+        references["multiplying at the CPU's peak"] = partial(multiplying, 1 if work == "bilinear" else 2)
+    if "groups" in work:
+        references["map_batches doing nothing, lazy"] = gathering_nothing
+    contenders += [Contender(name, prepare, columns.unchecked, rival=False) for name, prepare in references.items()]
     if columns_read:
         contenders.append(columns.memory_read(columns_read, ROWS, WIDTH))
     return Case(work, contenders, columns.within(2e-5))
@@ -196,4 +224,5 @@ def cases() -> Iterator[Case]:
     }
     for work, columns_read in bound_by_memory.items():
         yield case(work, columns_read)
-    yield from map(case, ["bilinear", "multi-head", "projection", "bilinear with a constant"])
+    yield from map(case, ["bilinear", "multi-head", "projection"])
+    yield case("bilinear with a constant", 1)

@@ -1,4 +1,4 @@
-"""Keeps the interpreter alive while Polars' threads are inside our functions.
+"""Tracks Polars' threads that are inside our functions, and keeps the interpreter alive while they are.
 
 A streaming query that fails returns before its other batches end. Were Python to exit meanwhile, those threads would
 abort the process, in place of the usual traceback and exit status.

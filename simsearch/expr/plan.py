@@ -1,6 +1,7 @@
 """How a function of columns becomes a Polars expression whose schema is known when the query is planned."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,13 +20,11 @@ Builder = Callable[[list[pl.Expr], list[tuple[str, pl.DataType]]], pl.Expr]
 
 
 @lru_cache(maxsize=256)
-def arrow_type(name: str, dtype: pl.DataType) -> pa.DataType:
-    if dtype == pl.Object:
-        raise no_vectors(f"column {name!r}", dtype)
-    try:
-        return pa.chunked_array(pl.Series(dtype=dtype)).type
-    except pa.ArrowInvalid:
-        raise no_vectors(f"column {name!r}", dtype) from None
+def arrow_type(name: str, dtype: pl.DataType, refusal: Callable[[str, object], Exception] = no_vectors) -> pa.DataType:
+    if dtype != pl.Object:
+        with suppress(pa.ArrowInvalid):
+            return pa.chunked_array(pl.Series(dtype=dtype)).type
+    raise refusal(f"column {name!r}", dtype)
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,9 @@ from simsearch.measures import losses, plain
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.vectors.arrays import constant_vector
+from simsearch.vectors.arrow import no_vectors
 from simsearch.vectors.base import VIEW_BYTES, WORTH_A_THREAD_BYTES, Vectors
+from simsearch.vectors.labels import no_labels
 
 _WEIGHTLESS = (
     *(plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan),
@@ -54,7 +56,10 @@ class _ScorePlanner:
         return self.plan(inputs)
 
     def plan(self, inputs: Sequence[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
-        columns = ((name, arrow_type(name, dtype)) for name, dtype in inputs)
+        refusals = [no_vectors] * len(inputs)
+        if self.measure.labelled and self.constants[-1] is None:
+            refusals[-1] = no_labels
+        columns = ((name, arrow_type(name, dtype, no)) for (name, dtype), no in zip(inputs, refusals, strict=True))
         bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
         return partial(_score_batch, bound, [dtype for _name, dtype in inputs]), polars_dtype(bound.arrow_type)
 

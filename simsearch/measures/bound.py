@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from simsearch.errors import OptionError
 from simsearch.kernels.jit import Array
-from simsearch.measures.base import Measure, evaluate, specialise
+from simsearch.measures.base import Measure
+from simsearch.measures.evaluation import evaluate, specialise
 from simsearch.vectors.arrays import constant_vector
 from simsearch.vectors.arrow import batch_vectors, vector_type
 from simsearch.vectors.base import LEAST_ROW_BYTES, Vectors

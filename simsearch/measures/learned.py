@@ -12,8 +12,10 @@ from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.operands import Operand, as_operand
+from simsearch.kernels.product import aligned
 from simsearch.measures.activations import Activation, checked_activation, fill_activated
-from simsearch.measures.base import Measure, require_widths, takes_picked
+from simsearch.measures.base import Measure, require_widths
+from simsearch.measures.evaluation import takes_picked
 from simsearch.measures.linear import AnglePreservingMap, LinearMap, fill_mapped, keep
 from simsearch.measures.operations import Project
 from simsearch.measures.plain import Cosine, Dot
@@ -77,7 +79,9 @@ class Bilinear(Learned):
         fill_activated(out, self.activation, self.bias, fill_raw)
 
     def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
-        folded = self._maps[position].in_float64(vector)
+        mapped = self._maps[position].in_float64(vector)
+        folded = aligned(mapped.shape, mapped.dtype)  # every row reads it
+        folded[:] = mapped
 
         @takes_picked
         def fill(out: Array, *operands: Operand) -> None:

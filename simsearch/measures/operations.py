@@ -11,7 +11,8 @@ from simsearch import parallel
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.operands import Operand, as_operand
-from simsearch.measures.base import Measure, require_widths, rows_by_widths, takes_picked
+from simsearch.measures.base import Measure, require_widths
+from simsearch.measures.evaluation import rows_by_widths, takes_picked
 from simsearch.measures.linear import LinearMap, fill_mapped, keep
 from simsearch.measures.weights import read_weight_and_bias
 from simsearch.vectors.arrow import ArrowVectors

@@ -8,7 +8,8 @@ import numpy as np
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.operands import Operand, as_operand
-from simsearch.measures.base import Measure, takes_picked
+from simsearch.measures.base import Measure
+from simsearch.measures.evaluation import takes_picked
 from simsearch.options import finite_number
 
 

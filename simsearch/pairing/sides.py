@@ -16,7 +16,8 @@ from simsearch.jobs.job import Job
 from simsearch.jobs.sources import open_table
 from simsearch.jobs.tables import Block, Columns, Table, column_list
 from simsearch.kernels.jit import Array
-from simsearch.measures.base import Measure, evaluate
+from simsearch.measures.base import Measure
+from simsearch.measures.evaluation import evaluate
 from simsearch.measures.learned import Projection
 from simsearch.pairing import distance
 from simsearch.pairing.loaded import Loaded

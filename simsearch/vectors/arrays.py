@@ -28,7 +28,7 @@ def as_numbers(name: str, value: Any) -> Array:
             if any(isinstance(element, str | bytes) for element in array.flat):
                 raise TypeError("found text")
             array = array.astype(np.float64)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise SchemaError(f"{name} should be numbers in rows of one width: {error}") from None
     return array
 
@@ -48,8 +48,6 @@ class ArrayVectors(Vectors):
         self.array = array.reshape(self.rows, width) if array.flags.c_contiguous or array.ndim == 1 else array
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "ArrayVectors":
-        if self.rows in (1, math.prod(shape)):
-            return self
         width = self.array.shape[-1]
         return ArrayVectors(self.type.name, np.broadcast_to(self.array.reshape(*self.shape, width), (*shape, width)))
 

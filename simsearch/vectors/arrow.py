@@ -79,7 +79,7 @@ class ArrowVectors(Vectors):
     def __init__(self, name: str, column: Any, known_type: VectorType | None = None) -> None:
         self.column = as_chunked(column)
         self.type = known_type or vector_type(name, self.column.type)
-        self.rows = len(self.column)
+        self.rows, self.shape = len(self.column), (len(self.column),)
         if self.type.width is None:
             self.row_bytes = max(1, self.column.nbytes // max(1, self.rows))
         else:
@@ -139,7 +139,7 @@ class _FragmentedSeries(Vectors):
     copies = True
 
     def __init__(self, series: pl.Series, known_type: VectorType) -> None:
-        self._series, self.type, self.rows = series, known_type, len(series)
+        self._series, self.type, self.rows, self.shape = series, known_type, len(series), series.shape
         self.row_bytes = max(1, int(series.estimated_size()) // max(1, self.rows))
 
     def block(self, start: int, stop: int) -> Block | RaggedBlock:

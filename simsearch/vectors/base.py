@@ -69,12 +69,17 @@ class Vectors(ABC):
 
     type: VectorType
     rows: int
+    shape: tuple[int, ...]  # of the rows, which lie along several axes in some arrays
     row_bytes: int  # on average
     copies: bool  # whether reading a block converts it
 
     @abstractmethod
     def block(self, start: int, stop: int) -> Block | RaggedBlock:
         """Return the rows from `start` to `stop`."""
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Vectors":
+        """Repeat the rows as NumPy would, to fill a larger shape."""
+        raise SchemaError(f"{self.type.name} is a column, which cannot broadcast to {shape}; make it a NumPy array")
 
     def edges(self) -> list[int]:
         """Return the rows that a block should not span."""

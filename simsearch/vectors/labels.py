@@ -15,10 +15,14 @@ from simsearch.vectors.base import Block, Vectors, VectorType, at_row
 _EXPECTED = "should hold labels (1 or true for similar; -1, 0 or false for dissimilar)"
 
 
+def no_labels(name: str, found: object) -> SchemaError:
+    return SchemaError(f"{name} {_EXPECTED}; found {found}")
+
+
 def label_type(name: str, arrow_type: pa.DataType) -> VectorType:
     kinds = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
     if not any(is_kind(arrow_type) for is_kind in kinds):
-        raise SchemaError(f"{name} {_EXPECTED}; found {arrow_type}")
+        raise no_labels(name, arrow_type)
     return VectorType(name, np.dtype(bool), 1)
 
 
@@ -32,20 +36,18 @@ class Labels(Vectors):
         if is_arrow(value):
             column = as_chunked(value)
             self.type = label_type(name, column.type)
-            self.shape: tuple[int, ...] = (len(column),)
+            self.shape = (len(column),)
             self._values: Any = column
         else:
             array = as_numbers(name, value)
             if array.dtype.kind not in "bfiu":
-                raise SchemaError(f"{name} {_EXPECTED}; found {array.dtype}")
+                raise no_labels(name, array.dtype)
             self.type = VectorType(name, np.dtype(bool), 1, constant=array.ndim == 0)
             self.shape = array.shape
             self._values = array.reshape(-1)
         self.rows = math.prod(self.shape)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Labels":
-        if self.rows in (1, math.prod(shape)):
-            return self
         numbers, valid = self._numbers(0, self.rows)
         numbers = numbers if valid is None else np.where(valid, numbers, np.nan)
         return Labels(self.type.name, np.broadcast_to(numbers.reshape(self.shape), shape))

@@ -140,6 +140,13 @@ def test_what_the_schema_shows_fails_when_planned(column, message):
         query.collect_schema()
 
 
+@pytest.mark.parametrize("label", [pl.Series([1], dtype=pl.Int128), pl.Series([object()]), pl.Series(["yes"])])
+def test_a_column_without_labels_is_refused_as_such(label):
+    query = FRAME.head(1).with_columns(label=label).lazy().select(ss.sim("a").contrastive_loss("b", "label"))
+    with pytest.raises(ss.SchemaError, match="column 'label' should hold labels"):
+        query.collect_schema()
+
+
 def test_mistaken_expressions_fail_at_once():
     with pytest.raises(ss.OptionError, match="expected a measure"):
         ss.sim("a").score(ss.Cosine, "b")

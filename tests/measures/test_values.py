@@ -169,6 +169,10 @@ def test_what_is_no_vector_is_refused(operand):
 def test_mistaken_calls_say_what_is_wrong():
     with pytest.raises(ss.SchemaError, match=r"do not broadcast: \(3,\) and \(2,\)"):
         COSINE(np.ones((3, 2)), np.ones((2, 2)))
+    with pytest.raises(ss.SchemaError, match=r"operand 'a' is a column, which cannot broadcast to \(2, 3\)"):
+        COSINE(fixed(np.ones((3, 2))), np.ones((2, 1, 2)))
+    with pytest.raises(ss.SchemaError, match="too large"):
+        COSINE([10**400, 0], [1, 0])
     with pytest.raises(ss.OptionError, match=r"takes 3 operands \(a, b, label\); found 2"):
         ss.ContrastiveLoss()([1], [1])
     for make in lambda: ss.Dot("yes"), lambda: ss.TripletLoss(math.nan), lambda: ss.ContrastiveLoss(distance="l2"):

@@ -25,6 +25,10 @@ def _rows_of(wanted: pl.Series, records: Records) -> Array:
     except DataError as error:
         raise DataError(f"in the positives, {error}{hint}") from None
     dtype = common_type(f"the id of {side}", records.ids.dtype, column, wanted.dtype)
+    if records.id is None:
+        numbers = wanted.cast(pl.Int64, strict=False).to_numpy()
+        if ((numbers >= 0) & (numbers < len(records))).all():
+            return numbers.astype(np.int64)
     stored, asked = (ids.cast(dtype).to_frame("id") for ids in (records.ids, wanted))
     rows = asked.join(stored.with_row_index("row"), on="id", how="left", maintain_order="left")["row"]
     if rows.has_nulls():

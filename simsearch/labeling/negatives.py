@@ -16,6 +16,7 @@ from simsearch.search.copies import first_copies
 from simsearch.search.hits import Hits, merge
 
 _MOST_SPARE_HITS = 28  # asked for in the first round; they cost far less than a second one
+_SAMPLE_STRIDE, _SAMPLED_CROWD = 61, 3  # finding copies takes a pass over the block, so a sample decides whether to
 _WORTH_A_SEARCH = 4_000  # hits on rows of one class, which a search for that class's anchors alone filters out
 
 
@@ -65,10 +66,10 @@ class Hunt:
         """
         own, rows, classes = slice(block.start, block.stop), block.load().rows, self.positives.corpus_classes
         allowed = np.ones(len(rows), bool) if classes is None else classes[own] >= 0
-        firsts = first_copies(rows.matrix, self.positives.kinds(own))
-        crowded = np.flatnonzero(np.bincount(firsts)[firsts] > self.depth)
-        crowded = crowded[np.argsort(firsts[crowded], kind="stable")]
-        allowed[crowded[self.depth :][firsts[crowded[self.depth :]] == firsts[crowded[: -self.depth]]]] = False
+        if np.bincount(first_copies(rows.take(slice(None, None, _SAMPLE_STRIDE)).matrix)).max() >= _SAMPLED_CROWD:
+            firsts = first_copies(rows.matrix, self.positives.kinds(own))
+            order = np.argsort(firsts, kind="stable")
+            allowed[order[self.depth :]] &= firsts[order[self.depth :]] != firsts[order[: -self.depth]]
         return None if allowed.all() else allowed
 
     def _search(self, block: VectorBlock, allowed: Array | None, floors: Array, chosen: Array, k: int) -> Hits:

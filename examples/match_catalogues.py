@@ -36,9 +36,9 @@ def match(
 
     # 3. Calibrate on a fresh sample: the guarantees hold only for pairs that the measure has not seen.
     unseen = candidates.join(training, on=PAIR, how="anti", maintain_order="left")
-    checked = ask_people(ss.sample_pairs(unseen, 200), gold)
+    checked = ask_people(ss.sample_pairs(unseen, 300), gold)
     # Most of these should match, so the first test can take more pairs, and survive a few wrong ones.
-    labeler = ss.calibrate(checked, precision=precision, start=80)
+    labeler = ss.calibrate(checked, precision=precision, start=150)
     print(labeler)
 
     # 4. Given labels far on the wrong side of a threshold are where people, or the measure, went most wrong.

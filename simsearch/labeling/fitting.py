@@ -8,6 +8,7 @@ import numpy as np
 from simsearch.errors import DataError, LimitError, OptionError, SchemaError, require_choice
 from simsearch.io.cells import as_labels
 from simsearch.kernels.jit import Array
+from simsearch.labeling import subspace
 from simsearch.labeling.models import BilinearModel, Model, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.sampling import held_share, hold_out
 from simsearch.labeling.tables import read_columns
@@ -72,6 +73,8 @@ def fit(
     share = held_share(holdout)
     tables = [train] if share is not None else [train, holdout]
     pairs, in_first = _read_pairs(kind, tables, a, b, label)
+    if (basis := subspace.basis_of(pairs) if kind.full_matrix else None) is not None:
+        pairs = subspace.within(basis, pairs)
     if share is not None:
         held, final = hold_out(pairs.similar, share, seed), pairs
     else:
@@ -97,7 +100,10 @@ def fit(
         for step in penalties:
             point = minimise(model, objective, step, point)
             advance(1)
-        return model.measure(point[1:])
+        fitted = model.measure(point[1:])
+        if basis is not None and isinstance(fitted, Projection | Bilinear):
+            return type(fitted)(subspace.widened(basis, fitted.weight))
+        return fitted
 
 
 def _model_kind(measure: object) -> type[Model]:

@@ -37,11 +37,12 @@ class Side(NamedTuple):
 
 
 class Pairs:
-    def __init__(self, a: Side, b: Side, similar: Array) -> None:
+    def __init__(self, a: Side, b: Side, similar: Array, width: int | None = None) -> None:
         self.a, self.b, self.similar = a, b, similar
+        self.width: int = width or a.records.shape[1]  # of the user's vectors, which `subspace` may have shortened
 
     def take(self, mask: Array) -> "Pairs":
-        return Pairs(self.a.take(mask), self.b.take(mask), self.similar[mask])
+        return Pairs(self.a.take(mask), self.b.take(mask), self.similar[mask], self.width)
 
     def dots(self, a: Array, b: Array) -> Array:
         """Return each pair's dot product, given a vector for each record of each side."""
@@ -60,13 +61,13 @@ class Pairs:
     def _spectrum(self) -> tuple[Array, Array]:
         moments = sum(side.records.T @ side.records for side in (self.a, self.b))
         strengths, directions = np.linalg.eigh(np.asarray(moments, np.float64))
-        return np.maximum(strengths / (strengths.mean() or 1), 0), directions
+        return np.maximum(strengths * self.width / (strengths.sum() or 1), 0), directions
 
     def whitening(self, damping: float) -> Array:
         """Return a matrix that shrinks the directions the records share, so that their details count for more."""
         strengths, directions = self._spectrum
         gains = (strengths + damping) ** -WHITENING_POWER
-        gains /= np.sqrt(np.mean(strengths * gains**2)) or 1  # keeps the records' mean square length
+        gains /= np.sqrt(np.sum(strengths * gains**2) / self.width) or 1  # keeps the records' mean square length
         matrix: Array = ((directions * gains) @ directions.T).astype(self.a.records.dtype)
         return matrix
 

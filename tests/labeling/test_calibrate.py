@@ -254,3 +254,33 @@ def test_every_candidate_is_as_likely_to_be_drawn_first():
     frame = pl.DataFrame({"row": range(4)})
     counts = np.bincount([ss.sample_pairs(frame, 3, seed=seed)["row"][0] for seed in range(200)], minlength=4)
     assert abs(counts - 50).max() < 25
+
+
+def test_a_draw_from_many_rows_is_the_start_of_a_longer_one():
+    candidates = pl.DataFrame({"row": range(100_000)})
+    whole = ss.sample_pairs(candidates, 200_000)
+    assert whole.sort("row").equals(candidates)
+    assert ss.sample_pairs(candidates, 7, skip=4).equals(whole[4:11])
+
+
+@pytest.mark.parametrize("precision", [None, 0.9])
+def test_the_order_of_tied_rows_changes_nothing(precision):
+    frame = scored(decimals=1)
+    assert ss.calibrate(frame.reverse(), precision=precision) == ss.calibrate(frame, precision=precision)
+
+
+@pytest.mark.parametrize("dtype", [pl.Float16, pl.Float32, pl.Float64])
+@pytest.mark.parametrize("thresholds", [(0.7, 0.1), (0.3, 0.3), (None, 0.1), (1e300, None)])
+def test_the_report_counts_the_labels_that_the_expression_gives(dtype, thresholds):
+    frame, labeler = scored(decimals=1, dtype=dtype), ss.Labeler(*thresholds)
+    labels, report = frame.select(labeler.label()).to_series(), labeler.evaluate(frame)
+    assert report.review_share == labels.null_count() / len(frame)
+    assert report.recall == (labels & frame["label"]).sum() / frame["label"].sum()
+
+
+def test_label_says_what_is_wrong_with_its_scores():
+    labeler = ss.Labeler.from_thresholds(0.5)
+    with pytest.raises(ss.SchemaError, match=r"column 'score' should hold scores .* found String; cast it"):
+        pl.LazyFrame({"score": ["0.7"]}).select(labeler.label()).collect_schema()
+    with pytest.raises(ss.OptionError, match="found ndarray"):
+        labeler.label(np.array([0.7]))

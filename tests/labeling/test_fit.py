@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_info
 
 import simsearch as ss
 from simsearch import parallel
+from simsearch.labeling import subspace
 from simsearch.labeling.models import BilinearModel, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.training import CosineEmbedding, Logistic, objective
 
@@ -157,3 +158,21 @@ def test_only_bilinear_takes_two_widths():
 def test_bad_input(frame, options, error, message):
     with pytest.raises(error, match=message):
         ss.fit(frame, "a", "b", **options)
+
+
+@pytest.mark.parametrize("measure", ["projection", "bilinear"])
+@pytest.mark.parametrize("options", [{}, {"holdout": 0}])
+def test_fewer_records_than_elements_fit_as_they_would_at_full_width(measure, options, monkeypatch):
+    random, frame = np.random.default_rng(0), noisy_pairs(60, width=8)
+    layer, shared = random.normal(size=(8, 160)), 3 * random.normal(size=160)
+    frame = frame.with_columns(pl.Series(side, frame[side].to_numpy() @ layer + shared) for side in "ab")
+    shortened = ss.fit(frame, "a", "b", measure=measure, **options).weight
+    monkeypatch.setattr(subspace, "basis_of", lambda pairs: None)
+    full = ss.fit(frame, "a", "b", measure=measure, **options).weight
+    moved = np.linalg.norm(full - np.median(full.diagonal()) * np.eye(160))
+    assert 0 < np.linalg.norm(shortened - full) < 0.02 * moved
+
+
+def test_vectors_that_are_all_zero_fit_finite_weights():
+    zeros = noisy_pairs(60).with_columns(a=np.zeros((60, 3)), b=np.zeros((60, 3)))
+    assert np.isfinite(ss.fit(zeros, "a", "b", measure="bilinear").weight).all()

@@ -229,9 +229,29 @@ def test_undefined_rows_are_counted(caplog):
         ({"n": 0}, ss.OptionError, "n must"),
         ({"sample_from": 2}, ss.OptionError, "at least 3"),
         ({"min_score": 0.5, "max_score": 0.4}, ss.OptionError, "above max_score"),
+        ({"relative_margin": 5}, ss.OptionError, "5% is 0.05"),
+        ({"corpus_id": None}, ss.DataError, "ids are row numbers"),
         ({"measure": ss.Euclidean()}, ss.OptionError, "Projection"),
     ],
 )
 def test_bad_input(changes, error, message):
     with pytest.raises(error, match=message):
         ss.mine_negatives(**{"anchors": QUERIES, "corpus": PRODUCTS, "positives": KNOWN, **SIDES, **changes})
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 30, "text": "text"}], ids=str)
+def test_a_large_class_is_searched_past(options):
+    anchors, corpus, _positives = tables(0, anchor_count=120, corpus_count=900)
+    apart = pl.Series(np.eye(2, 12) * 9, dtype=pl.Array(pl.Float32, 12)).gather
+    anchors, corpus = (
+        side.with_columns(pl.col("emb") + apart(side["class"].cast(int).fill_null(0))) for side in (anchors, corpus)
+    )
+    found = mine(anchors, corpus, None, output="pairs", details=True, **options)
+    names = ["anchor_id", "candidate_id"] if "text" in options else ["anchor", "candidate"]
+    assert found[names].rows() == [row[:2] for row in brute_force(anchors, corpus, None, **options)]
+
+
+def test_a_crowd_of_copies_gives_its_first_rows():
+    corpus = np.repeat([[1.0, 1.0], [1.0, 2.0]], 50_000, axis=0)
+    mined = ss.mine_negatives(np.array([[1.0, 0.0]]), corpus, pl.DataFrame({"anchor": [0], "positive": [7]}))
+    assert mined["negative"].to_list() == [50_000, 50_001, 50_002]

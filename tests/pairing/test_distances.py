@@ -58,3 +58,11 @@ def test_a_measure_that_needs_lengths_is_refused_where_the_index_lost_them(measu
     )
     kept = ss.join(left, ss.Index.build(right, metric="dot"), measure=measure)
     assert kept.equals(ss.join(left, right, measure=measure))
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e12])
+def test_any_scale_gives_the_nearest_rows(scale):
+    rng = np.random.default_rng(0)
+    left, right = ((scale * rng.normal(size=(n, 40)) * rng.lognormal(size=(n, 1))).astype("f4") for n in (50, 2_000))
+    result = ss.join(left, right, k=3, measure=ss.Euclidean())
+    assert result.select("row", "row_right").rows() == brute.best(-distances(left, right), 3)

@@ -55,3 +55,26 @@ def test_shards_of_integers_and_floats_are_joined_only_without_rounding(tmp_path
     TABLE.with_columns(id=2**53 + 1).write_parquet(tmp_path / "a.parquet")
     with pytest.raises(ss.SchemaError, match=r"a\.parquet has values in column 'id'"):
         ss.dedupe(tmp_path, threshold=0.9)
+
+
+def test_a_stream_can_be_joined_with_itself_on_two_columns():
+    table = TABLE.with_columns(other=pl.col("emb").reverse())
+    stream = table.to_arrow().to_reader()
+    assert ss.join(stream, stream, left_on="emb", right_on="other", k=1)["id_right"].to_list() == [3, 2, 1]
+
+
+def test_a_saved_index_can_be_given_by_its_path(tmp_path):
+    index, batch = ss.Index.build(TABLE, id="id"), TABLE.with_columns(pl.col("id") + 10)
+    index.save(path := tmp_path / "saved.index")
+    assert ss.join(batch, str(path), where=pl.col("id") > 1).equals(ss.join(batch, index, where=pl.col("id") > 1))
+    assert ss.dedupe(batch, threshold=0.9, against=path)["duplicate_of"].to_list() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("components", [False, True])
+def test_not_even_a_copy_reaches_a_threshold_past_one(components):
+    assert ss.dedupe(TABLE[[0, 0]], threshold=1.01, components=components)["duplicate_of"].to_list() == [None, None]
+
+
+def test_a_column_may_be_named_twice():
+    assert ss.dedupe(TABLE, threshold=0.9, order_by=["id", "id"], descending=True)["duplicate_of"][0] == 1
+    assert ss.pairs(TABLE, k=1, columns=["emb", "emb"]).columns == ["id_a", "id_b", "emb_a", "emb_b", "score"]

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from simsearch.errors import LimitError, OptionError, SchemaError, require_columns
-from simsearch.index.files import MANIFEST
+from simsearch.index.files import is_saved
 from simsearch.index.index import Index
 from simsearch.index.keys import common_type
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
@@ -31,8 +30,7 @@ _LENGTH_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within
 
 
 def load_if_index(data: Any) -> Any:
-    is_saved = isinstance(data, str | os.PathLike) and os.path.isfile(Path(os.path.expanduser(data), MANIFEST))
-    return Index.load(data, mmap=True) if is_saved else data
+    return Index.load(data, mmap=True) if isinstance(data, str | os.PathLike) and is_saved(data) else data
 
 
 def index_columns(snapshot: Snapshot) -> FrameTable:

@@ -230,7 +230,7 @@ def test_undefined_rows_are_counted(caplog):
         ({"sample_from": 2}, ss.OptionError, "at least 3"),
         ({"min_score": 0.5, "max_score": 0.4}, ss.OptionError, "above max_score"),
         ({"relative_margin": 5}, ss.OptionError, "5% is 0.05"),
-        ({"corpus_id": None}, ss.DataError, "ids are row numbers"),
+        ({"corpus_id": None, "positive_columns": ("qid", "sku")}, ss.DataError, "ids are row numbers"),
         ({"measure": ss.Euclidean()}, ss.OptionError, "Projection"),
     ],
 )

@@ -9,12 +9,13 @@ from typing import Any
 
 import polars as pl
 
+from simsearch import parallel
 from simsearch.cli.messages import counted, printable
 from simsearch.io.spelling import as_json_types
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 30, 200
 HELD_BYTES = 32 << 20  # a mistake found before this much is made leaves no partial output
-INCOMPLETE = "incomplete: simsearch failed after this row"
+_PART_BYTES = 1 << 19
 
 
 def _cell(value: Any, dtype: pl.DataType) -> str:
@@ -92,21 +93,26 @@ def print_table(batches: Iterable[pl.DataFrame]) -> None:
         console.print(Text(f"… {' and '.join(left_out)}; use -o or a pipe for everything", "dim"))
 
 
+def _json_lines(part: pl.DataFrame) -> memoryview:
+    part.write_ndjson(lines := io.BytesIO())
+    return lines.getbuffer()
+
+
 def print_json_lines(batches: Iterable[pl.DataFrame]) -> None:
     """A late failure ends with a line that is not JSON: in the middle of a pipeline, no one sees our status."""
-    held, has_begun = io.BytesIO(), False
+    held, made = list[memoryview](), 0
     try:
-        for batch in batches:
-            for part in as_json_types(batch).iter_slices(1024):
-                part.write_ndjson(held)
-                if has_begun or held.tell() > HELD_BYTES:
-                    has_begun = True
-                    sys.stdout.buffer.write(held.getbuffer())
-                    held = io.BytesIO()
-        has_begun = True
-        sys.stdout.buffer.write(held.getbuffer())
+        for batch in map(as_json_types, batches):
+            rows = 1 + int(_PART_BYTES * len(batch) / (1 + batch.estimated_size()))
+            for parts in batch.iter_slices(rows * 4 * parallel.thread_count()):
+                lines = parallel.run(_json_lines, list(parts.iter_slices(rows)))
+                held, made = held + lines, made + sum(map(len, lines))
+                if made > HELD_BYTES:
+                    sys.stdout.buffer.writelines(held)
+                    held = []
     except Exception:
-        if has_begun:
+        if made > HELD_BYTES:
             with suppress(OSError):
-                sys.stdout.buffer.write(f"{INCOMPLETE}\n".encode())
+                sys.stdout.buffer.write(b"incomplete: simsearch failed after this row\n")
         raise
+    sys.stdout.buffer.writelines(held)

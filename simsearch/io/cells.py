@@ -23,9 +23,9 @@ def _require(cells: pl.Series, wrong: pl.Series, expected: str, first_row: int) 
 def as_numbers(cells: pl.Series, first_row: int = 0) -> pl.Series:
     if cells.dtype != pl.String:
         return cells
-    words = _tidy(cells)
-    numbers = words.cast(pl.Float64, strict=False)
-    _require(cells, words.is_not_null() & numbers.is_null(), "plain numbers, like 0.75", first_row)
+    numbers = cells.str.strip_chars().cast(pl.Float64, strict=False).fill_nan(None)
+    if numbers.null_count() > cells.null_count():
+        _require(cells, _tidy(cells).is_not_null() & numbers.is_null(), "plain numbers, like 0.75", first_row)
     return numbers
 
 

@@ -28,15 +28,15 @@ def as_json_types(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(values for values in columns if values is not None)
 
 
-def as_csv_types(frame: pl.DataFrame) -> pl.DataFrame:
+def as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
     """Spell vectors and other nested values as JSON, and durations as ISO 8601."""
-    frame = as_json_types(frame)
+    schema = frame.collect_schema()
 
     def as_json(name: str) -> pl.Expr:
         wrapped = pl.struct(column(name).alias("v")).struct.json_encode()
         return pl.when(column(name).is_not_null()).then(wrapped.str.slice(len('{"v":')).str.head(-1)).alias(name)
 
     return frame.with_columns(
-        *(as_json(name) for name, dtype in frame.schema.items() if dtype.is_nested()),
-        *(column(name).dt.to_string() for name, dtype in frame.schema.items() if dtype == pl.Duration),
+        *(as_json(name) for name, dtype in schema.items() if dtype.is_nested()),
+        *(column(name).dt.to_string() for name, dtype in schema.items() if dtype == pl.Duration),
     )

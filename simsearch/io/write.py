@@ -17,7 +17,7 @@ from simsearch.index.table import holds_vectors
 from simsearch.io.batches import Batches
 from simsearch.io.formulas import without_formulas
 from simsearch.io.paths import KINDS, Kind, PathLike, is_url, kind_of
-from simsearch.io.spelling import as_csv_types, as_json_types
+from simsearch.io.spelling import as_flat_types, as_json_types
 
 _ENDINGS = [ending for ending, kind in KINDS.items() if kind not in ("npy", "fvecs") and ending != ".arrows"]
 _GROUP_NUMBERS = 2 << 20
@@ -65,7 +65,7 @@ def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
     elif kind == "jsonl":
         frame.sink_ndjson(target)
     else:
-        frame.sink_csv(target, separator="," if kind == "csv" else "\t")
+        as_flat_types(frame).sink_csv(target, separator="," if kind == "csv" else "\t")
 
 
 def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -> None:
@@ -113,7 +113,7 @@ def write(batches: Iterable[pl.DataFrame], path: PathLike) -> None:
     if kind == "jsonl":
         batches = map(as_json_types, batches)
     elif kind in ("csv", "tsv"):
-        batches = without_formulas(map(as_csv_types, batches), os.fspath(path))
+        batches = without_formulas(map(as_json_types, batches), os.fspath(path))
     # An object store shows an upload only once it is complete.
     with nullcontext(path) if is_url(path) else replacing(path) as aside:
         _sink_batches(iter(batches), aside, kind)

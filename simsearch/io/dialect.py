@@ -34,7 +34,10 @@ def _find_header(head: str, usual_separator: str) -> tuple[int, str]:
 def _stray_quote(file: str, encoding: str, skip_rows: int, separator: str) -> str:
     """Return the text from the first quote that opens a cell and does not close it, which PyArrow lets pass."""
     edge = rf"\n{separator}"
-    sound = re.compile(rf'(?:[^"]++|(?<=[^{edge}])"|(?!{_HOLDS_ROWS}){_QUOTED} *+(?![^{edge}]))*+')
+    cell = rf"{_QUOTED} *+(?![^{edge}])"
+    if separator == "\t":  # one stray quote may close another, rows later
+        cell = f"(?={cell})(?!{_HOLDS_ROWS}){cell}"
+    sound = re.compile(rf'(?:[^"]++|(?<=[^{edge}])"|{cell})*+')
     unsettled = ""
     for number, block in enumerate(line_blocks(file, encoding, _BLOCK_CHARACTERS)):
         text = unsettled + (block if number else block.split("\n", skip_rows)[-1])

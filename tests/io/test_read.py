@@ -1,6 +1,9 @@
+import csv
 import gzip
+import io
 import json
 import os
+import random
 
 import numpy as np
 import polars as pl
@@ -93,6 +96,23 @@ def test_stray_quotes_in_a_tab_separated_file_lose_nothing(tmp_path):
 def test_a_quoted_cell_past_the_limit(tmp_path):
     with pytest.raises(ss.LimitError, match="8 MiB"):
         read(tmp_path, 'id,text\n1,"' + "x" * (17 << 20) + '"\n2,y\n')
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
+    chance = random.Random(0)
+    pieces = ['"', " ", "\n", "\r\n", ",", ";", "\t", "|", "[", "]", "{", "1.5", "é", "word"]
+    for _ in range(30):
+        names = chance.sample(
+            ["id", "price, net", "size [cm]", 'the "name"', "two\nlines", "emb"], chance.randint(2, 5)
+        )
+        rows = [tuple("x".join(chance.choices(pieces, k=chance.randint(2, 4))) for _ in names) for _ in range(5)]
+        quoting, end = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), chance.choice(["\n", "\r\n"])
+        csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting, lineterminator=end).writerows(
+            [names, *rows]
+        )
+        frame = read(tmp_path, text.getvalue(), vectors=[])
+        assert (frame.columns, frame.rows()) == (names, rows)
 
 
 def test_a_long_header(tmp_path):

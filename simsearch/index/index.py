@@ -14,6 +14,7 @@ from simsearch.index.querying import MAX_HITS, Columns, Keys
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
 from simsearch.index.table import UNNAMED, Input, check_ids, conform, frame_of, read_input
 from simsearch.kernels.jit import Array
+from simsearch.options import whole_number
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
 from simsearch.search.schedule import Engine
 from simsearch.search.training import check_recall
@@ -139,6 +140,8 @@ class Index:
         """
         snapshot = self.snapshot
         querying.check_columns(snapshot, columns)
+        if max_hits is not None:
+            whole_number("max_hits", max_hits, least=0)
         given, rows = querying.read_queries(snapshot, queries, on)
         hits = snapshot.search(
             rows,

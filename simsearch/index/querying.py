@@ -47,9 +47,9 @@ def as_ids(ids: Any) -> pl.Series:
         raise SchemaError(f"the ids should be of one type: {str(error).splitlines()[0]}") from None
 
 
-def _table_of(given: Input, option: str) -> pl.DataFrame:
+def _table_of(given: Input, option: str, advice: str = "") -> pl.DataFrame:
     if given.others is None:
-        raise OptionError(f"{option} names a column, but the queries came without a table")
+        raise OptionError(f"{option} names a column, but the queries came without a table{advice}")
     return given.others
 
 
@@ -66,7 +66,7 @@ def query_keys(snapshot: Snapshot, given: Input, by: Keys) -> pl.DataFrame:
 
 def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
     if isinstance(exclude, str):
-        table = _table_of(given, "exclude")
+        table = _table_of(given, "exclude", f"; to leave out one id, pass [{exclude!r}]")
         require_columns([exclude], table.columns)
         exclude = table[exclude]
     ids = as_ids(exclude)

@@ -62,11 +62,10 @@ def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = 
     data = _import(data)
     if isinstance(data, pl.DataFrame):
         on = vector_column(data.schema, on, preferred)
-        if data.schema[on] == pl.Object:
+        column, others = data.get_column(on), frame_of(column for column in data if column.name != on)
+        if column.dtype == pl.Object:
             raise no_vectors(f"column {on!r}", pl.Object)
-        return Input(
-            ArrowVectors(f"column {on!r}", data[on]), on, frame_of(column for column in data if column.name != on)
-        )
+        return Input(ArrowVectors(f"column {on!r}", column), on, others)
     if on is not None:
         raise OptionError(f"on={on!r} names a column, but {name} came without a table")
     if isinstance(data, str | os.PathLike):

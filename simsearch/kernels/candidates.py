@@ -11,8 +11,9 @@ import numpy as np
 
 from simsearch.kernels.jit import Array, helper
 from simsearch.kernels.lowers import add, thin
+from simsearch.kernels.masks import bit_count, lanes_reaching, lowest_bit
 from simsearch.kernels.quantise import ERROR, NORM
-from simsearch.kernels.tile import PANEL_ROWS, bit_count, lanes_reaching, lowest_bit
+from simsearch.kernels.tile import PANEL_ROWS
 from simsearch.kernels.visits import Rules, admits, ceiling_of
 
 Candidates = tuple[Array, Array, Array, Array, Array, int]

@@ -7,8 +7,9 @@ larger k they follow in any order, and are thinned out now and then; `held` is h
 import math
 
 from simsearch.kernels.jit import Array, helper
+from simsearch.kernels.masks import bit_count, lanes_reaching
 from simsearch.kernels.selection import ordinal, score_of
-from simsearch.kernels.tile import TILE_ROWS, bit_count, lanes_reaching
+from simsearch.kernels.tile import TILE_ROWS
 
 SMALL_K = 48
 

@@ -5,15 +5,16 @@ import numpy as np
 from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, settle_cutoffs, take_lanes
 from simsearch.kernels.jit import Array, allocating_kernel, helper
 from simsearch.kernels.lowers import clear, row_length
+from simsearch.kernels.masks import lowest_bit
 from simsearch.kernels.quantise import TERMS, code_queries
-from simsearch.kernels.selection import rescore, sort_key
+from simsearch.kernels.selection import rescore
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
     PANEL_ROWS,
     TILE_ROWS,
     WIDE_QUERIES,
-    lowest_bit,
     narrow_tile,
+    panels_from,
     wide_tile,
 )
 from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, MOST_MEMBERS, STOP_MEMBER, STOP_SLOT, Rules
@@ -25,11 +26,6 @@ _MOST_CANDIDATES = 1 << 20
 def capacity(query_count: int, k: int) -> int:
     """Return how many hits `screen` should have room for: the usual number of candidates, and one more tile's."""
     return min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + min(query_count, MOST_MEMBERS) * TILE_ROWS
-
-
-@helper
-def _panels(slot: int, stop_slot: int) -> int:
-    return max(1, (min(stop_slot - slot, TILE_ROWS) + PANEL_ROWS - 1) // PANEL_ROWS)
 
 
 @helper
@@ -65,9 +61,9 @@ def _collect(
                 next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
                 next_stop = visits[number + 1, STOP_SLOT]
             ahead = (next_slot - slot) * words
-            stride = (_panels(next_slot, next_stop) * PANEL_ROWS + calls - 1) // calls
+            stride = (panels_from(next_slot, next_stop) * PANEL_ROWS + calls - 1) // calls
 
-            member, panel, panels = first_member, slot // PANEL_ROWS, _panels(slot, stop_slot)
+            member, panel, panels = first_member, slot // PANEL_ROWS, panels_from(slot, stop_slot)
             while member < stop_member:
                 tile = packed, panel, panels, queries, members, member, stop_member, cutoffs, uppers, masks
                 if stop_member - member > 2 * NARROW_QUERIES:
@@ -126,32 +122,3 @@ def screen(
         if k and round_number == 0:
             raise_cutoffs(cutoffs, k, query[:kept], score, np.empty((len(queries), 2), np.float32))
     return kept, resume
-
-
-@helper
-def _fill_keys(
-    keys: Array, packed: Array, queries: Array, members: Array, cutoffs: Array, uppers: Array, masks: Array
-) -> None:
-    for member in range(len(keys)):
-        members[member], cutoffs[member] = member, 0.0
-    for slot in range(0, keys.shape[1], TILE_ROWS):
-        member, panel, panels = 0, slot // PANEL_ROWS, _panels(slot, keys.shape[1])
-        while member < len(keys):
-            tile = packed, panel, panels, queries, members, member, len(keys), cutoffs, uppers, masks
-            taken = WIDE_QUERIES if len(keys) - member > NARROW_QUERIES else NARROW_QUERIES
-            wide_tile(*tile, 0, 0, 0) if taken == WIDE_QUERIES else narrow_tile(*tile, 0, 0, 0)
-            for offset in range(min(taken, len(keys) - member)):
-                out = keys[member + offset, slot : slot + TILE_ROWS]
-                for lane in range(len(out)):
-                    out[lane] = sort_key(uppers[offset, lane], slot + lane)
-            member += taken
-
-
-@allocating_kernel
-def rank_slots(keys: Array, packed: Array, centre: Array, levels: float, queries: Array) -> None:
-    """Give each query a sort key for every slot, from the upper bounds alone."""
-    coded = np.empty((len(keys), packed.shape[1]), np.float32)
-    code_queries(coded, queries, centre, levels)
-    members, cutoffs = np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
-    uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
-    _fill_keys(keys, packed, coded, members, cutoffs, uppers, masks)

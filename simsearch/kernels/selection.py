@@ -1,15 +1,29 @@
 """Exact scores for candidates, and the choice of each query's best."""
 
-import numpy as np
+from typing import Any
 
-from simsearch.kernels.jit import Array, helper, kernel
+import numpy as np
+from numba.core import types
+
+from simsearch.kernels import lanes
+from simsearch.kernels.jit import Array, helper, instruction, kernel
 from simsearch.kernels.rowwise import cosine_of, dot_of
-from simsearch.kernels.tile import prefetch
 from simsearch.kernels.visits import Rules, ceiling_of
 
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
 SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
 _LOOK_AHEAD = 8
+
+
+@instruction
+def _prefetch(typing: Any, array: Any, element: Any) -> Any:
+    """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        lanes.prefetch(builder, builder.gep(data, [arguments[1]]), level=2)
+
+    return types.void(array, types.int64), generate
 
 
 @helper
@@ -49,8 +63,8 @@ def rescore(
     for place in range(-_LOOK_AHEAD, count):
         coming = place + _LOOK_AHEAD
         for element in range(0, width if coming < count else 0, 16):
-            prefetch(matrix, row[coming] * width + element)
-            prefetch(queries, query[coming] * width + element)
+            _prefetch(matrix, row[coming] * width + element)
+            _prefetch(queries, query[coming] * width + element)
         if place < 0:
             continue
         i, j = query[place], row[place]

@@ -14,7 +14,7 @@ from numba.core import cgutils, types
 
 from simsearch.kernels import cpu, emit, lanes
 from simsearch.kernels.emit import BYTE, INT32, INT64
-from simsearch.kernels.jit import instruction
+from simsearch.kernels.jit import helper, instruction
 from simsearch.kernels.quantise import BIAS, CODE_SUM, ERROR, NORM, SCALE, TERMS
 
 PANEL_ROWS, TILE_ROWS = 16, 64
@@ -200,37 +200,7 @@ def _tile(query_count: int) -> Callable[..., Any]:
 wide_tile, narrow_tile = _tile(WIDE_QUERIES), _tile(NARROW_QUERIES)
 
 
-@instruction
-def prefetch(typing: Any, array: Any, element: Any) -> Any:
-    """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        lanes.prefetch(
-            builder,
-            builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]]),
-            level=2,
-        )
-
-    return types.void(array, types.int64), generate
-
-
-@instruction
-def lowest_bit(typing: Any, mask: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, signature, given: builder.cttz(given[0], cgutils.true_bit)
-
-
-@instruction
-def bit_count(typing: Any, mask: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, signature, given: builder.ctpop(given[0])
-
-
-@instruction
-def lanes_reaching(typing: Any, uppers: Any, least: Any) -> Any:
-    """Return a bit for each of one query's upper bounds that is at least `least`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = emit.address(context, builder, uppers, arguments[0], [INT64(0)], INT64(TILE_ROWS))
-        bounds = emit.load(builder, pointer, ir.VectorType(_FLOAT, TILE_ROWS))
-        return builder.bitcast(builder.fcmp_ordered(">=", bounds, emit.splat(builder, arguments[1], TILE_ROWS)), INT64)
-
-    return types.int64(uppers, types.float32), generate
+@helper
+def panels_from(slot: int, stop_slot: int) -> int:
+    """Return how many panels the tile at `slot` should read."""
+    return max(1, (min(stop_slot - slot, TILE_ROWS) + PANEL_ROWS - 1) // PANEL_ROWS)

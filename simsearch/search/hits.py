@@ -25,10 +25,7 @@ class Hits(NamedTuple):
         return Hits(self.query[which], self.row[which], self.score[which])
 
     def ranks(self) -> Array:
-        """Return each hit's place among its query's, from 1."""
-        ranks = np.empty(len(self.query), np.uint32)
-        rank_hits(ranks, frozen(np.ascontiguousarray(self.query)))
-        return ranks
+        return ranks_of(self.query)
 
     def kth_scores(self, query_count: int, k: int | None) -> Array:
         """Return the score that a further row must reach to be among each query's best k."""
@@ -37,6 +34,13 @@ class Hits(NamedTuple):
             kth = np.flatnonzero(self.ranks() == k)
             scores[self.query[kth]] = self.score[kth]
         return scores
+
+
+def ranks_of(query: Array) -> Array:
+    """Return each hit's place among its query's, from 1."""
+    ranks = np.empty(len(query), np.uint32)
+    rank_hits(ranks, frozen(np.ascontiguousarray(query, np.int64)))
+    return ranks
 
 
 def concatenate(parts: Sequence[Hits]) -> Hits:

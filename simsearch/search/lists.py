@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.search.hits import Hits
+from simsearch.search.hits import ranks_of
 from simsearch.search.router import Router
 
 SAMPLE_QUERIES = 2000
@@ -26,9 +26,6 @@ class Evidence(NamedTuple):
 
     def take(self, which: Array) -> "Evidence":
         return Evidence(self.query[which], self.score[which], self.needed[which])
-
-    def ranks(self) -> Array:
-        return Hits(self.query.astype(np.int64), self.query, self.score).ranks()
 
     def recalls(self, probes: int) -> tuple[Array, Array]:
         """Return the recall and the number of true hits, for each query that has any."""
@@ -68,7 +65,7 @@ class Lists:
 
     def _probes(self, k: int | None, threshold: float | None) -> int | None:
         """Return the probes that a search needs; None if it goes deeper than was measured, or should be exact."""
-        evidence, ranks = self.evidence, self.evidence.ranks()
+        evidence, ranks = self.evidence, ranks_of(self.evidence.query)
         if not len(ranks):
             return None
         wanted = ranks <= min(k or DEPTH, DEPTH)
@@ -87,4 +84,4 @@ class Lists:
         probes = self.probes(k, None)
         if probes is None:
             return 1.0
-        return float(self.evidence.take(self.evidence.ranks() <= k).recalls(probes)[0].mean())
+        return float(self.evidence.take(ranks_of(self.evidence.query) <= k).recalls(probes)[0].mean())

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.scan import rank_slots
+from simsearch.kernels.routing import rank_slots
 from simsearch.kernels.selection import MOST_ROWS
 from simsearch.kernels.tile import WIDE_QUERIES, instruction_set
 from simsearch.search import faiss_screen

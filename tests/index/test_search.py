@@ -143,6 +143,8 @@ def test_every_kind_of_input_gives_one_answer(tmp_path):
         (lambda f: ss.Index.build(f).search(f, where=pl.col("x") > 1), ss.SchemaError, "'sku', 'score'"),
         (lambda f: ss.Index.build(f).search(f, where=pl.col("score")), ss.SchemaError, "Boolean"),
         (lambda f: ss.Index.build(f).search(f, where="score > 1"), ss.OptionError, "expression"),
+        (lambda f: ss.Index.build(f).search(f, max_hits="many"), ss.OptionError, "max_hits must be a whole number"),
+        (lambda f: ss.Index.build(f).search([1, 0], exclude="a"), ss.OptionError, r"pass \['a'\]"),
         (lambda f: ss.Index.build(f).search(f, columns="score"), ss.SchemaError, "alias"),
         (lambda f: ss.Index.build(f).search(f, exclude=[0]), ss.OptionError, "one id per query"),
         (lambda f: ss.Index.build(f, id="sku").search_ids(["z"]), ss.DataError, "no id 'z'"),

@@ -134,11 +134,11 @@ class Run:
         return self.inputs[-1]
 
     def is_index(self, path: str) -> bool:
-        if not (folder := Path(path).expanduser()).is_dir():
+        if not Path(path).expanduser().is_dir():
             return False
-        from simsearch.index.files import MANIFEST  # loads FAISS
+        from simsearch.index.files import is_saved  # loads FAISS
 
-        return (folder / MANIFEST).is_file()
+        return is_saved(path)
 
     def read_index(self, path: str, *, to_change: bool = False) -> SavedIndex:
         if to_change and self.is_index(path):

@@ -46,7 +46,7 @@ def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = Non
     return candidates[0]
 
 
-def _import(data: Any) -> Any:
+def as_frame_if_table(data: Any) -> Any:
     """Return any table as a Polars frame, and an Arrow column as a chunked array."""
     if isinstance(data, pl.LazyFrame):
         return data.collect()
@@ -59,7 +59,7 @@ def _import(data: Any) -> Any:
 
 def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = None) -> Input:
     """Read a frame, anything that exports Arrow, a matrix or one vector."""
-    data = _import(data)
+    data = as_frame_if_table(data)
     if isinstance(data, pl.DataFrame):
         on = vector_column(data.schema, on, preferred)
         column, others = data.get_column(on), frame_of(column for column in data if column.name != on)
@@ -82,7 +82,7 @@ def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = 
 
 def read_table(data: Any, on: str | None) -> tuple[pl.DataFrame, str]:
     """Return what `read_input` takes as one frame, with the name of its vector column."""
-    data = _import(data)
+    data = as_frame_if_table(data)
     if isinstance(data, pl.DataFrame):
         return data, vector_column(data.schema, on)
     vectors = read_input(data, on, name="the vectors").vectors

@@ -14,6 +14,7 @@ from simsearch.io.batches import Batches, first_line, reading
 from simsearch.io.text import MOST_ROW_BYTES, line_blocks
 
 _BLOCK_CHARACTERS, _BLOCKS_IN_A_BATCH = 1 << 20, 8
+_EXACT_FLOATS = 2**53
 
 
 def _blocks(file: str, encoding: str) -> Iterator[tuple[int, str]]:
@@ -46,6 +47,15 @@ def _as_strict_json(file: str, start: int, block: str) -> bytes:
     return "\n".join(records).encode()
 
 
+def _require_unrounded(file: str, block: str, frame: pl.DataFrame) -> None:
+    """One fraction makes a key's values floats, which cannot hold every large integer, such as an id."""
+    for values in frame:
+        if values.dtype == pl.Float64 and (abs(values.to_numpy()) >= _EXACT_FLOATS).any():
+            for record in map(json.loads, filter(str.strip, block.split("\n"))):
+                if isinstance(value := record.get(values.name), int) and float(value) != value:
+                    raise SchemaError(f"{file}: key {values.name!r} mixes fractions with {value}, which a float rounds")
+
+
 def _read_block(file: str, start: int, block: str, schema: pl.Schema | None) -> pl.DataFrame:
     """Without a schema, return an empty frame that has the block's."""
 
@@ -54,9 +64,11 @@ def _read_block(file: str, start: int, block: str, schema: pl.Schema | None) -> 
         return frame.collect() if schema else frame.collect_schema().to_frame()
 
     try:
-        return read(block.encode())
+        frame = read(block.encode())
     except pl.exceptions.PolarsError:
-        return read(_as_strict_json(file, start, block))
+        frame = read(_as_strict_json(file, start, block))
+    _require_unrounded(file, block, frame)
+    return frame
 
 
 def _batches(file: str, encoding: str, schema: pl.Schema | None) -> Iterator[pl.DataFrame]:

@@ -15,6 +15,9 @@ def _json_ready(values: pl.Expr, dtype: Any) -> pl.Expr | None:
     if isinstance(dtype, pl.List | pl.Array):
         inner = _json_ready(pl.element(), dtype.inner)
         return None if inner is None else values.cast(pl.List(dtype.inner)).list.eval(inner)
+    if isinstance(dtype, pl.Map):
+        inner = _json_ready(values.map.entries(), pl.List(pl.Struct({"key": dtype.key, "value": dtype.value})))
+        return None if inner is None else inner.list.to_map()
     if isinstance(dtype, pl.Struct):
         fields = [_json_ready(pl.field(field.name), field.dtype) for field in dtype.fields]
         changed = [field for field in fields if field is not None]

@@ -8,11 +8,10 @@ from itertools import chain
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 import xxhash
 
 from simsearch.errors import OptionError, StorageError
-from simsearch.index.table import UNNAMED, holds_vectors, read_table
+from simsearch.index.table import UNNAMED, as_frame_if_table, holds_vectors, read_table
 from simsearch.io.paths import PathLike, is_hidden, is_url, kind_of, locate
 from simsearch.io.read import scan
 from simsearch.jobs import store
@@ -20,7 +19,6 @@ from simsearch.jobs.job import Job
 from simsearch.jobs.output import write_scratch
 from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.tables import FrameTable, Table, gathered
-from simsearch.vectors.arrow import as_chunked, is_arrow
 
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
 
@@ -127,8 +125,7 @@ def _run_once(job: Job, query: pl.LazyFrame, name: str) -> Table:
 
 def _as_frame(data: Any, name: str) -> pl.DataFrame:
     """Return a table that is in memory as a frame. Bare vectors become the column `name`."""
-    if is_arrow(data) and not isinstance(data, pl.DataFrame) and pa.types.is_struct((data := as_chunked(data)).type):
-        data = pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
+    data = as_frame_if_table(data)
     if isinstance(data, pl.DataFrame):
         return data
     column = read_table(data, None)[0].to_series().alias(name)

@@ -352,3 +352,12 @@ def test_paths_that_name_no_table(tmp_path):
         ss.scan(tmp_path)
     with pytest.raises(ss.OptionError, match=r"known endings are \.parquet"):
         read(tmp_path, "", "a.xlsx")
+
+
+def test_json_lines_never_round_an_integer(tmp_path):
+    path = tmp_path / "ids.jsonl"
+    path.write_text('{"id": 1.0}\n{"id": 1e300}\n{"id": 9007199254740992}\n')
+    assert ss.scan(path).collect()["id"].to_list() == [1, 1e300, 2**53]
+    path.write_text('{"id": 1.0}\n{"id": 9007199254740993}\n')
+    with pytest.raises(ss.SchemaError, match="9007199254740993"):
+        ss.scan(path).collect()

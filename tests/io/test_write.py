@@ -94,3 +94,8 @@ def test_any_text_is_read_back(tmp_path, ending):
     table = pl.DataFrame({"row": map(str, range(5000)), "text": texts})
     write([table], path := tmp_path / f"out.{ending}")
     assert_frame_equal(ss.scan(path, vectors=[]).collect(), table)
+
+
+def test_bytes_in_a_map_are_spelt_in_base64(tmp_path):
+    write([pl.Series("m", [{"k": b"\xff"}, None], pl.Map(pl.String, pl.Binary)).to_frame()], tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == '{"m":{"k":"/w=="}}\n{"m":null}\n'

@@ -3,8 +3,8 @@
 import math
 
 from simsearch.kernels.jit import Array, kernel
-from simsearch.kernels.lanes import LANES, full, load, store
-from simsearch.kernels.rowwise import LARGEST_SAFE, SMALLEST_SAFE, peak, products, unit_scale
+from simsearch.kernels.lanes import LANES, full, load, store, total
+from simsearch.kernels.rowwise import LARGEST_SAFE, SMALLEST_SAFE, peak, product_lanes, products, unit_scale
 
 FLOAT32_MAX = 3.4028234663852886e38
 # What rounding a unit vector to float32 can leave. Rows this close stay as they are, so storing twice changes nothing.
@@ -16,7 +16,7 @@ def store_rows(out: Array, defined: Array, source: Array, normalise: bool) -> in
     """Clear `defined` for undefined rows, and zero them. Return the first row too large for float32, or -1."""
     for row in range(len(out)):
         scale = factor = 1.0
-        squares = products(source, row, source, row, 1.0, 1.0)[1]
+        squares = total(product_lanes(source, row, source, row, 1.0, 1.0, True)[1])
         if not normalise:
             top = 0.0 if squares < FLOAT32_MAX else peak(source, row)
             if defined[row] and top > FLOAT32_MAX:

@@ -6,11 +6,11 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.product import aligned
 from simsearch.kernels.quantise import HUGE, TERMS, code_rows
 from simsearch.kernels.tile import PANEL_ROWS, instruction_set
+from simsearch.vectors.results import allocate
 
-_CENTRE_SAMPLE = 255
+_CENTRE_SAMPLE = 63
 
 
 def _centre(matrix: Array, order: Array) -> Array:
@@ -31,7 +31,7 @@ def code(matrix: Array, order: Array) -> Codes:
     isa = instruction_set()
     assert isa is not None
     centre, words = _centre(matrix, order), TERMS + -(-matrix.shape[1] // 4)
-    packed = aligned((-(-len(order) // PANEL_ROWS), words, PANEL_ROWS), np.dtype(np.float32))
+    packed = allocate((-(-len(order) // PANEL_ROWS), words, PANEL_ROWS), np.dtype(np.float32))
 
     def pack(span: tuple[int, int]) -> None:
         first, stop = span

@@ -11,10 +11,12 @@ from simsearch.errors import DataError, LimitError, SchemaError, require_choice
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
+from simsearch.vectors import results
 from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
 
 Metric = Literal["cosine", "dot"]
 MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Rows:
@@ -40,7 +42,7 @@ class Rows:
 
 
 def _allocate(rows: int, width: int) -> Array:
-    return np.empty((rows, width), np.float32)
+    return results.allocate((rows, width), _FLOAT32)
 
 
 def require_width(vector_type: VectorType, width: int | None) -> None:

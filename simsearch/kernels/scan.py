@@ -6,13 +6,14 @@ from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, 
 from simsearch.kernels.jit import Array, allocating_kernel, helper
 from simsearch.kernels.lowers import clear, row_length
 from simsearch.kernels.masks import lowest_bit
-from simsearch.kernels.quantise import TERMS, code_queries
+from simsearch.kernels.quantise import FINE_LEVELS, TERMS, code_queries
 from simsearch.kernels.selection import rescore
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
     PANEL_ROWS,
     TILE_ROWS,
     WIDE_QUERIES,
+    fine_tile,
     narrow_tile,
     panels_from,
     wide_tile,
@@ -35,6 +36,7 @@ def _collect(
     walk: tuple[Array, Array, Array],
     rules: Rules,
     coded: tuple[Array, Array, float],
+    is_fine: bool,
     uppers: Array,
     masks: Array,
 ) -> tuple[int, tuple[int, int]]:
@@ -66,7 +68,9 @@ def _collect(
             member, panel, panels = first_member, slot // PANEL_ROWS, panels_from(slot, stop_slot)
             while member < stop_member:
                 tile = packed, panel, panels, queries, members, member, stop_member, cutoffs, uppers, masks
-                if stop_member - member > 2 * NARROW_QUERIES:
+                if is_fine:
+                    passing, taken = fine_tile(*tile, inside, ahead, stride), WIDE_QUERIES
+                elif stop_member - member > 2 * NARROW_QUERIES:
                     passing, taken = wide_tile(*tile, inside, ahead, stride), WIDE_QUERIES
                 else:
                     passing, taken = narrow_tile(*tile, inside, ahead, stride), NARROW_QUERIES
@@ -111,7 +115,9 @@ def screen(
     pairs, bounds = np.empty((len(row) - 1, 2), np.int32), np.empty((len(row) - 1, 2), np.float32)
     candidates = pairs, bounds, lowers, held, cutoffs, k
     uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
-    count, resume = _collect(candidates, resume, walk, rules, (packed, coded, centre_slack), uppers, masks)
+    count, resume = _collect(
+        candidates, resume, walk, rules, (packed, coded, centre_slack), levels == FINE_LEVELS, uppers, masks
+    )
     settle_cutoffs(candidates)
 
     # Bounds are far wider than the true errors, so the first round's exact scores rule out most of the second.

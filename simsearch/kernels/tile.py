@@ -38,6 +38,14 @@ def _vpmaddubsw(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, [pairs, pairs_type([1] * 16)]))
 
 
+def _float_product(builder: Any, sums: Any, x: Any, y: Any) -> Any:
+    floats = ir.VectorType(_FLOAT, sums.type.count)
+    operands = [builder.bitcast(words, floats) for words in (x, y, sums)]
+    return builder.bitcast(
+        emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(floats)}", floats, operands), sums.type
+    )
+
+
 class InstructionSet(NamedTuple):
     feature: str
     accumulate: Callable[..., Any]  # adds four byte products to each lane
@@ -45,6 +53,7 @@ class InstructionSet(NamedTuple):
     pass_queries: int  # what the registers hold at once; a tile takes as many passes as it needs
     pass_vectors: int
     query_levels: int
+    to_float: Callable[..., Any] = ir.IRBuilder.sitofp
 
 
 _INSTRUCTION_SETS = (
@@ -63,9 +72,13 @@ def instruction_set() -> InstructionSet | None:
 class _Tile:
     """The code of one tile. Its arguments are those of `wide_tile`."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any, query_count: int) -> None:
+    def __init__(
+        self, context: Any, builder: Any, signature: Any, arguments: Any, query_count: int, fine: bool
+    ) -> None:
         isa = instruction_set()
         assert isa is not None
+        if fine:  # the words are float32, and carry no offset
+            isa = isa._replace(accumulate=_float_product, query_levels=-1, to_float=ir.IRBuilder.bitcast)
         self.builder, self.isa = builder, isa
         packed, panel, panels, queries, members, first, stop, cutoffs, uppers, masks = arguments[:-3]
         self.inside, ahead, self.ahead_stride = arguments[-3:]
@@ -135,7 +148,7 @@ class _Tile:
         for x, y in (
             (u[ERROR], v[NORM]),
             (builder.fadd(u[NORM], u[ERROR]), v[ERROR]),
-            (builder.fmul(builder.sitofp(product, floats), v[SCALE]), u[SCALE]),
+            (builder.fmul(self.isa.to_float(builder, product, floats), v[SCALE]), u[SCALE]),
         ):
             upper = emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(floats)}", floats, [x, y, upper])
         return upper
@@ -168,7 +181,7 @@ class _Tile:
         return passing
 
 
-def _tile(query_count: int) -> Callable[..., Any]:
+def _tile(query_count: int, *, fine: bool = False) -> Callable[..., Any]:
     def tile(
         typing: Any,
         packed: Any,
@@ -192,12 +205,12 @@ def _tile(query_count: int) -> Callable[..., Any]:
         """
         n = types.int64
         signature = n(packed, n, n, queries, members, n, n, cutoffs, uppers, masks, n, n, n)
-        return signature, lambda *emission: _Tile(*emission[:4], query_count).generate()  # type: ignore[call-arg]
+        return signature, lambda *emission: _Tile(*emission[:4], query_count, fine).generate()  # type: ignore[call-arg]
 
     return instruction(tile)
 
 
-wide_tile, narrow_tile = _tile(WIDE_QUERIES), _tile(NARROW_QUERIES)
+wide_tile, narrow_tile, fine_tile = _tile(WIDE_QUERIES), _tile(NARROW_QUERIES), _tile(WIDE_QUERIES, fine=True)
 
 
 @helper

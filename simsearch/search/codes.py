@@ -6,7 +6,7 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.quantise import HUGE, TERMS, code_rows
+from simsearch.kernels.quantise import BYTE_LEVELS, FINE_LEVELS, HUGE, MOST_FINE_WIDTH, TERMS, code_rows
 from simsearch.kernels.tile import PANEL_ROWS, instruction_set
 from simsearch.vectors.results import allocate
 
@@ -26,18 +26,22 @@ class Codes(NamedTuple):
     query_levels: float
 
 
-def code(matrix: Array, order: Array) -> Codes:
+def code(matrix: Array, order: Array, *, bytes_only: bool = False) -> Codes:
     """Return the codes of `matrix[order]`."""
     isa = instruction_set()
     assert isa is not None
-    centre, words = _centre(matrix, order), TERMS + -(-matrix.shape[1] // 4)
+    centre, width = _centre(matrix, order), matrix.shape[1]
+    if width <= MOST_FINE_WIDTH and not bytes_only:
+        words, levels, query_levels = TERMS + width, FINE_LEVELS, FINE_LEVELS
+    else:
+        words, levels, query_levels = TERMS + -(-width // 4), BYTE_LEVELS, float(isa.query_levels)
     packed = allocate((-(-len(order) // PANEL_ROWS), words, PANEL_ROWS), np.dtype(np.float32))
 
     def pack(span: tuple[int, int]) -> None:
         first, stop = span
         coded = np.zeros(((stop - first) * PANEL_ROWS, words), np.float32)
-        code_rows(coded, frozen(matrix), frozen(order[first * PANEL_ROWS : stop * PANEL_ROWS]), centre)
+        code_rows(coded, frozen(matrix), frozen(order[first * PANEL_ROWS : stop * PANEL_ROWS]), centre, levels)
         packed.view(np.uint32)[first:stop] = coded.view(np.uint32).reshape(-1, PANEL_ROWS, words).transpose(0, 2, 1)
 
     parallel.run(pack, parallel.spans(len(packed), max(1, 8192 // words)))
-    return Codes(packed, centre, float(isa.query_levels))
+    return Codes(packed, centre, query_levels)

@@ -23,7 +23,7 @@ class Router:
 
     @cached_property
     def _codes(self) -> Codes:
-        return code(self.centroids, np.arange(len(self.centroids), dtype=np.int32))
+        return code(self.centroids, np.arange(len(self.centroids), dtype=np.int32), bytes_only=True)
 
     def nearest(self, matrix: Array, count: int, *, in_order: bool = False) -> Array:
         """Return the `count` nearest lists of each row of a read-only matrix."""

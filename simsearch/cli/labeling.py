@@ -31,7 +31,7 @@ from simsearch.cli.declare import (
     out_option,
 )
 from simsearch.cli.scoring import open_measure, pair_of_columns
-from simsearch.errors import OptionError, SchemaError, require_unused
+from simsearch.errors import OptionError, require_unused
 
 if TYPE_CHECKING:
     from simsearch.cli.inputs import Input
@@ -135,6 +135,7 @@ def label(
 ) -> None:
     """Label scored pairs true, false, or null for review."""
     from simsearch.io.cells import as_numbers
+    from simsearch.labeling.scored import require_scores
 
     thresholds = given(match=match, non_match=non_match, higher_is_closer=higher_is_closer)
     if thresholds if labeler is not None else match is None:
@@ -143,8 +144,8 @@ def label(
     data = run.read(file)
     name = data.column(score)
     require_unused([label], data.schema, "choose another with label=")
-    if not (data.schema[name].is_numeric() or data.schema[name] in (pl.String, pl.Null)):
-        raise SchemaError(f"column {name!r} should hold scores (numbers); found {data.schema[name]}")
+    if data.schema[name] != pl.String:
+        require_scores(name, data.schema[name])
 
     def labelled() -> Iterator[pl.DataFrame]:
         for batch, first_row in data.batches("Labeling"):

@@ -29,7 +29,8 @@ def _half_squares(rows: Rows) -> Array:
 
 
 def scale_for(corpus: Rows) -> float:
-    typical = math.sqrt(_half_squares(corpus.take(slice(None, None, 1 + len(corpus) // 256))).mean() / _SHARES)
+    sample = np.sort(_half_squares(corpus.take(slice(None, None, 1 + len(corpus) // 256))))
+    typical = math.sqrt(sample[len(sample) * 3 // 4] / _SHARES)  # one long row would move a mean
     return float(2.0 ** round(math.log2(max(typical, _LEAST_SCALE))))
 
 

@@ -66,3 +66,11 @@ def test_any_scale_gives_the_nearest_rows(scale):
     left, right = ((scale * rng.normal(size=(n, 40)) * rng.lognormal(size=(n, 1))).astype("f4") for n in (50, 2_000))
     result = ss.join(left, right, k=3, measure=ss.Euclidean())
     assert result.select("row", "row_right").rows() == brute.best(-distances(left, right), 3)
+
+
+def test_one_long_row_does_not_hide_the_distances_of_short_ones():
+    rows = (np.random.default_rng(0).normal(size=(300, 4)) * 1e-16).astype(np.float32)
+    rows[0] = 1e15
+    queries = rows[1:20] * np.float32(1.5)
+    nearest = np.linalg.norm(queries[:, None].astype(np.float64) - rows, axis=2).argmin(axis=1)
+    assert ss.join(queries, rows, k=1, measure=ss.Euclidean())["row_right"].to_list() == nearest.tolist()

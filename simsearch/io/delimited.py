@@ -14,7 +14,7 @@ from simsearch.index.table import frame_of
 from simsearch.io.batches import Batches, ahead, reading
 from simsearch.io.columns import looks_like_vector
 from simsearch.io.dialect import Dialect, find_dialect
-from simsearch.io.formulas import restored
+from simsearch.io.formulas import Restorer
 from simsearch.io.text import MOST_ROW_BYTES, open_bytes
 
 _IF_A_TITLE = "if that line is a title, say with skip_rows how many lines lie above the header"
@@ -100,8 +100,8 @@ def _without_blank_rows(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(pl.any_horizontal(pl.all().str.contains(r"\S" if rows.width > 1 else r"\S|^$")))
 
 
-def _column_names(file: str, header: tuple[str | None, ...]) -> list[str]:
-    names = [name.strip() for name in restored(pl.Series(header, dtype=pl.String)).fill_null("")]
+def _column_names(file: str, header: pl.Series) -> list[str]:
+    names = [name.strip() for name in header.fill_null("")]
     if vector := next((name for name in names if looks_like_vector(name)), None):
         raise SchemaError(f"{file} needs a header row that names every column; found {excerpt(vector)} in its place")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -115,7 +115,8 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
     first = next(filter(len, _rows(file, encoding, dialect)), None)
     if first is None:
         return Batches(pl.Schema(), lambda: iter(()))
-    names = _column_names(file, first.row(0))
+    restored = Restorer(file)
+    names = _column_names(file, restored(pl.Series(first.row(0), dtype=pl.String)))
     if dialect.skip_rows and skip_rows is None:
         logging.getLogger("simsearch").info("%s: the header is on line %d", file, dialect.skip_rows + 1)
 

@@ -1,6 +1,7 @@
 """Where a CSV file's header is, and how its cells are separated and quoted."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from simsearch.errors import StorageError
@@ -9,8 +10,8 @@ from simsearch.io.text import MOST_ROW_BYTES, line_blocks
 
 _SEPARATORS = "\t;,|"  # the first of two that are as frequent wins
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
-_ENCLOSED = re.compile(rf"(?<![^\n {_SEPARATORS}]){_QUOTED}?|\[[^]\n]*+\]?|\{{[^}}\n]*+\}}?")
-_HOLDS_ROWS = r'"(?=[^"\n]*+\n)[^"]*?(?:\t\[ ?-?\d+\.\d|\.\d++\]\t)'  # lines, and a vector beside a tab
+_ENCLOSED = re.compile(rf"(?<![^\n {_SEPARATORS}]){_QUOTED}?|\[[^]\n\t;|]*+\]?|\{{[^}}\n\t;|]*+\}}?")
+_VECTOR = r"\[ ?-?\d++[.e][-+.,\de ]++\]"
 _BLOCK_CHARACTERS = 1 << 16
 
 
@@ -20,32 +21,41 @@ class Dialect(NamedTuple):
     quotes: bool  # if not, a quote is text like any other
 
 
+def _bare_lines(text: str) -> Iterator[tuple[int, str, str]]:
+    """Yield where each line starts, the line and the next, with what quotes and brackets enclose blotted out."""
+    bare = _ENCLOSED.sub(lambda found: (" " if found[0] == '""' else "x") * len(found[0]), text)
+    return ((found.start(), found[1], found[2]) for found in re.finditer(r"(.+)(?=\n*(.*))", bare))
+
+
+def _separator_of(line: str, below: str, separators: str = _SEPARATORS) -> str:
+    """Prefer one that the next line has as often, since a column's name may hold others; then the commonest."""
+    return max(separators, key=lambda each: (0 < line.count(each) == below.count(each), line.count(each)))
+
+
 def _find_header(head: str, usual_separator: str) -> tuple[int, str]:
-    """The header is the first line with text beyond its first cell, and its commonest separator is the file's."""
-    bare = _ENCLOSED.sub(lambda found: (" " if found[0] == '""' else "x") * len(found[0]), head)
-    for line in re.finditer(".+", bare):
+    """The header is the first line with text beyond its first cell."""
+    for start, line, below in _bare_lines(head):
         # Below the first line, a bar is more likely part of an id in a file of one column.
-        separator = max(_SEPARATORS[: -1 if line.start() else None], key=line[0].count)
-        if line[0].partition(separator)[2].strip(f" {separator}"):
-            return head.count("\n", 0, line.start()), separator
+        separator = _separator_of(line, below, _SEPARATORS[: -1 if start else None])
+        if line.partition(separator)[2].strip(f" {separator}"):
+            return head.count("\n", 0, start), separator
     return 0, usual_separator
 
 
 def _stray_quote(file: str, encoding: str, skip_rows: int, separator: str) -> str:
     """Return the text from the first quote that opens a cell and does not close it, which PyArrow lets pass."""
-    edge = rf"\n{separator}"
+    edge, between = rf"\n{separator}", re.escape(separator)
     cell = rf"{_QUOTED} *+(?![^{edge}])"
-    if separator == "\t":  # one stray quote may close another, rows later
-        cell = f"(?={cell})(?!{_HOLDS_ROWS}){cell}"
+    if separator != ",":  # vectors need no quotes, so one stray quote may close another, rows later
+        holds_rows = rf'"(?=[^"\n]*+\n)[^"]*?(?:{between}{_VECTOR}[{edge}]|\n{_VECTOR}{between})'
+        cell = f"(?={cell})(?!{holds_rows}){cell}"
     sound = re.compile(rf'(?:[^"]++|(?<=[^{edge}])"|{cell})*+')
     unsettled = ""
     for number, block in enumerate(line_blocks(file, encoding, _BLOCK_CHARACTERS)):
         text = unsettled + (block if number else block.split("\n", skip_rows)[-1])
         if '"' in text:
             unsettled = text[found.end() :] if (found := sound.match(text)) else text
-            # Where most rows have a quoted cell, a later stray quote makes a row of the wrong length.
-            is_mostly_quoted = 2 * (text.count('\n"') + text.count(f'{separator}"')) > text.count("\n")
-            if len(unsettled) > MOST_ROW_BYTES or (is_mostly_quoted and not unsettled):
+            if len(unsettled) > MOST_ROW_BYTES:
                 break
     return unsettled
 
@@ -55,8 +65,9 @@ def find_dialect(file: str, usual_separator: str, encoding: str, skip_rows: int 
     if skip_rows is None:
         skip_rows, separator = _find_header(head, usual_separator)
     else:
-        header = head.split("\n", skip_rows)[-1].lstrip("\n").partition("\n")[0]
-        separator = _find_header(header, usual_separator)[1]
+        _start, header, below = next(_bare_lines(head.split("\n", skip_rows)[-1]), (0, "", ""))
+        separator = _separator_of(header, below)
+        separator = separator if separator in header else usual_separator
     stray = _stray_quote(file, encoding, skip_rows, separator).partition("\n")[0]
     if len(stray) >= MOST_ROW_BYTES:  # for the reader to refuse
         stray = ""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import polars as pl
 
+from simsearch.expr.exported import excerpt
 from simsearch.index.table import frame_of
 
 _FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
@@ -44,7 +45,21 @@ def _marked(texts: pl.Series) -> pl.Series:
     return ("'" + texts).zip_with(found, texts) if found.any() else texts
 
 
-def restored(texts: pl.Series) -> pl.Series:
-    if not texts.str.starts_with("'").any():
-        return texts
-    return texts.str.strip_prefix("'").zip_with(_is_formula(texts), texts)
+class Restorer:
+    """Takes the marks off one file's texts. In another program's file they may be the text's own, so it warns once."""
+
+    def __init__(self, file: str) -> None:
+        self._file, self._has_warned = file, False
+
+    def __call__(self, texts: pl.Series) -> pl.Series:
+        marked = texts.str.starts_with("'")
+        if not marked.any() or not (marked := marked & _is_formula(texts)).any():
+            return texts
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("simsearch").warning(
+                "%s: dropped the ' that marks a formula as text, from cells such as %s; if it is part of the text, "
+                "double it, or use .parquet or .jsonl",
+                *(self._file, excerpt(texts.filter(marked)[0])),
+            )
+        return texts.str.strip_prefix("'").zip_with(marked, texts)

@@ -115,6 +115,28 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
         assert (frame.columns, frame.rows()) == (names, rows)
 
 
+@pytest.mark.parametrize("skip_rows", [None, 0])
+@pytest.mark.parametrize(
+    ("separator", "name"), [("\t", "size (w,h,d)"), (";", "Preis, netto, EUR"), (",", "a;b"), (",", "p(a|b|c)")]
+)
+def test_a_name_may_hold_other_separators(tmp_path, separator, name, skip_rows):
+    frame = read(tmp_path, f"id{separator}{name}\n1{separator}2\n", skip_rows=skip_rows)
+    assert frame.to_dicts() == [{"id": "1", name: "2"}]
+
+
+def test_quoted_code_is_not_taken_for_rows(tmp_path):
+    code = "x = [1.5, 2.5];\ny = 2;"
+    assert read(tmp_path, f'id;code\n1;"{code}"\n').rows() == [("1", code)]
+
+
+def test_dropping_an_apostrophe_is_told_once(tmp_path, caplog):
+    assert read(tmp_path, "id,text\n1,'tis\n2,=A1\n3,\n")["text"].to_list() == ["'tis", "=A1", None]
+    assert not caplog.records
+    assert read(tmp_path, "id,text\n1,'tis\n2,'@ann hi'\n3,\n")["text"].to_list() == ["'tis", "@ann hi'", None]
+    [record] = caplog.records
+    assert "'@ann hi'" in record.getMessage()
+
+
 def test_a_long_header(tmp_path):
     names = [f"{place}{'x' * 1000}" for place in range(50)]
     assert read(tmp_path, "Title\n" + ",".join(names) + "\n" + ",".join("a" * 50)).columns == names
@@ -142,6 +164,10 @@ def test_what_pandas_writes_for_numpy_cells(tmp_path):
         ("id,emb\na,[1,2]\nb,[3,4]\n", "needs quotes"),
         ('id,emb\na,"[1,2]"\nb,"[3,', "'\"\\[3,' does not end.*cut short"),
         ("score,note\n" + "1,fine\n" * 50_000 + '0,"5 inch\n1,lost\n', "5 inch' does not end"),
+        ("score,note\n" + '1,"a, b"\n' * 20_000 + '0,"5 inch\n1,lost\n', "5 inch' does not end"),
+        ("id,text\n" + '1,"a, b"\n' * 20_000 + '2,"Hello" she said\n', "she said' does not end"),
+        ('id;emb;text\n1;[1.5, 2];"To be\n2;[2.5, 2];a nail of 5"\n', "To be' does not end"),
+        ('emb|text\n[1e-3, 2]|"To be\n[2e-3, 2]|a nail of 5"\n', "To be' does not end"),
         ('id,text\n1,"Say \\"hi\\""\n', "quote within quotes"),
         ('Export, March\n\nid,name,emb\na,b,"[1,2]"\n', "if that line is a title, say with skip_rows"),
         ("a;[1,2,3]\nb;[3,4,5]\n", "needs a header row"),

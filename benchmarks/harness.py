@@ -1,10 +1,12 @@
 """Times each contender in a process of its own, checks that the answers agree, and prints a table."""
 
+import ctypes
 import gc
 import importlib
 import multiprocessing
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -53,12 +55,20 @@ def status_bytes(name: str) -> int:
     return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def _release_freed_memory() -> None:
+    """Otherwise a call could reuse what its warm-up freed, and seem to need nothing. Polars has no such call."""
+    gc.collect()
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def measure(contender: Contender) -> Measured:
     """Return the best time of a warmed-up call, and how far one call raised the resident memory."""
     call = contender.prepare()
     if not contender.once:
         call()
-    gc.collect()
+    _release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     resident, started = status_bytes("VmRSS"), time.perf_counter()
     result = call()

@@ -46,7 +46,7 @@ def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = Non
     return candidates[0]
 
 
-def as_frame_if_table(data: Any) -> Any:
+def _import(data: Any) -> Any:
     """Return any table as a Polars frame, and an Arrow column as a chunked array."""
     if isinstance(data, pl.LazyFrame):
         return data.collect()
@@ -59,7 +59,7 @@ def as_frame_if_table(data: Any) -> Any:
 
 def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = None) -> Input:
     """Read a frame, anything that exports Arrow, a matrix or one vector."""
-    data = as_frame_if_table(data)
+    data = _import(data)
     if isinstance(data, pl.DataFrame):
         on = vector_column(data.schema, on, preferred)
         column, others = data.get_column(on), frame_of(column for column in data if column.name != on)
@@ -80,14 +80,15 @@ def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = 
     return Input(vectors, None, None)
 
 
-def read_table(data: Any, on: str | None) -> tuple[pl.DataFrame, str]:
-    """Return what `read_input` takes as one frame, with the name of its vector column."""
-    data = as_frame_if_table(data)
+def as_frame(data: Any, name: str) -> pl.DataFrame:
+    """Return what `read_input` takes as one frame. Bare vectors become the column `name`."""
+    data = _import(data)
     if isinstance(data, pl.DataFrame):
-        return data, vector_column(data.schema, on)
-    vectors = read_input(data, on, name="the vectors").vectors
-    column = vectors.block(0, vectors.rows).matrix if isinstance(vectors, ArrayVectors) else vectors.column
-    return pl.Series(UNNAMED, column).to_frame(), UNNAMED
+        return data
+    vectors = read_input(data, None, name="the vectors").vectors
+    values = vectors.block(0, vectors.rows).matrix if isinstance(vectors, ArrayVectors) else vectors.column
+    column = pl.Series(UNNAMED, values).alias(name)
+    return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
 
 
 def check_ids(ids: pl.Series) -> None:

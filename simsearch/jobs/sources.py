@@ -11,7 +11,7 @@ import polars as pl
 import xxhash
 
 from simsearch.errors import OptionError, StorageError
-from simsearch.index.table import UNNAMED, as_frame_if_table, holds_vectors, read_table
+from simsearch.index.table import UNNAMED, as_frame, holds_vectors
 from simsearch.io.paths import PathLike, is_hidden, is_url, kind_of, locate
 from simsearch.io.read import scan
 from simsearch.jobs import store
@@ -123,15 +123,6 @@ def _run_once(job: Job, query: pl.LazyFrame, name: str) -> Table:
     return FrameTable(first) if second is None else spill(job, chain([first, second], batches), name)
 
 
-def _as_frame(data: Any, name: str) -> pl.DataFrame:
-    """Return a table that is in memory as a frame. Bare vectors become the column `name`."""
-    data = as_frame_if_table(data)
-    if isinstance(data, pl.DataFrame):
-        return data
-    column = read_table(data, None)[0].to_series().alias(name)
-    return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
-
-
 def open_table(job: Job, data: Any, vectors: Sequence[str] | None) -> Table:
     """Open any table, or bare vectors. `vectors` names the columns that must hold vectors, if they are known.
 
@@ -140,7 +131,7 @@ def open_table(job: Job, data: Any, vectors: Sequence[str] | None) -> Table:
     if isinstance(data, Table):
         return data
     if not isinstance(data, str | os.PathLike | pl.LazyFrame):
-        return FrameTable(_as_frame(data, vectors[0] if vectors else UNNAMED))
+        return FrameTable(as_frame(data, vectors[0] if vectors else UNNAMED))
     name = f"input-{job.input_count}"
     if isinstance(data, pl.LazyFrame):
         return _as_files(job, data) or _run_once(job, data, name)

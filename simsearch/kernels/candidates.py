@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simsearch.kernels.jit import Array, helper
-from simsearch.kernels.lowers import add, thin
+from simsearch.kernels.lowers import add, most_held, thin
 from simsearch.kernels.masks import bit_count, lanes_reaching, lowest_bit
 from simsearch.kernels.quantise import ERROR, NORM
 from simsearch.kernels.tile import PANEL_ROWS
@@ -65,7 +65,7 @@ def take_lanes(
             count += 1
             if upper <= ceiling:
                 held = add(lowers, held, k, lower)
-        if held > k + k // 2 + 1:
+        if held > most_held(k):
             held = thin(lowers, held, k)
         if k:
             cutoffs[query] = max(cutoffs[query], lowers[0])

@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 
 from simsearch.kernels.jit import Array, frozen, helper, instruction, kernel
+from simsearch.kernels.masks import lowest_bit
 
 U = np.uint64
 MOST_DIGITS = 19  # what a uint64 always holds
@@ -31,11 +31,6 @@ def powers_of_ten() -> Array:
 @instruction
 def _fma(_context: Any, a: Any, b: Any, c: Any) -> Any:
     return types.float64(types.float64, types.float64, types.float64), lambda _c, builder, _s, args: builder.fma(*args)
-
-
-@instruction
-def _trailing_zeros(_context: Any, word: Any) -> Any:
-    return types.uint64(types.uint64), lambda _c, builder, _s, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
 @helper
@@ -97,7 +92,7 @@ def _append_many_digits(text: Array, at: int, end: int, digits: Any) -> tuple[in
         word = _word(text, at) ^ U(0x3030303030303030)
         others = (word | (word + U(0x7676767676767676))) & U(0x8080808080808080)
         if others:
-            count = _trailing_zeros(others) >> U(3)
+            count = U(lowest_bit(others)) >> U(3)
             last = word << U(8) << (U(56) - U(8) * count)  # in two steps, since a shift by 64 is undefined
             return at + int(np.int64(count)), digits * _TENS[count] + _eight_digits(last)
         digits = digits * U(10**8) + _eight_digits(word)

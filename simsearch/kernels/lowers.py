@@ -15,10 +15,15 @@ SMALL_K = 48
 
 
 @helper
+def most_held(k: int) -> int:
+    """Return how much of a row may be in use before it is thinned."""
+    return k + k // 2 + 1
+
+
+@helper
 def row_length(k: int) -> int:
-    return (
-        k + 1 if k <= SMALL_K else k + k // 2 + 2 * TILE_ROWS + 2
-    )  # a tile adds to a row before it is thinned, which pads it
+    """Past `most_held`, one tile may add its bounds, and `thin` then pads by another."""
+    return k + 1 if k <= SMALL_K else most_held(k) + 2 * TILE_ROWS + 1
 
 
 @helper

@@ -38,12 +38,13 @@ def _vpmaddubsw(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, [pairs, pairs_type([1] * 16)]))
 
 
+def _multiply_add(builder: Any, x: Any, y: Any, total: Any) -> Any:
+    return emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(x.type)}", x.type, [x, y, total])
+
+
 def _float_product(builder: Any, sums: Any, x: Any, y: Any) -> Any:
-    floats = ir.VectorType(_FLOAT, sums.type.count)
-    operands = [builder.bitcast(words, floats) for words in (x, y, sums)]
-    return builder.bitcast(
-        emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(floats)}", floats, operands), sums.type
-    )
+    floats = [builder.bitcast(words, ir.VectorType(_FLOAT, sums.type.count)) for words in (x, y, sums)]
+    return builder.bitcast(_multiply_add(builder, *floats), sums.type)
 
 
 class InstructionSet(NamedTuple):
@@ -87,8 +88,7 @@ class _Tile:
         def address(array: Any, indices: list[Any], extent: Any) -> Any:
             return emit.address(context, builder, types_of[id(array)], array, indices, extent)
 
-        shape = context.make_array(signature.args[0])(context, builder, packed).shape
-        self.words = builder.extract_value(shape, 1)
+        self.words = emit.shape(context, builder, signature.args[0], packed)[1]
         self.panels = []
         for offset in range(TILE_ROWS // PANEL_ROWS):  # the last panel or member stands in for any that are missing
             place = builder.add(panel, lanes.least(builder, INT64(offset), builder.sub(panels, INT64(1))))
@@ -150,7 +150,7 @@ class _Tile:
             (builder.fadd(u[NORM], u[ERROR]), v[ERROR]),
             (builder.fmul(self.isa.to_float(builder, product, floats), v[SCALE]), u[SCALE]),
         ):
-            upper = emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(floats)}", floats, [x, y, upper])
+            upper = _multiply_add(builder, x, y, upper)
         return upper
 
     def generate(self) -> Any:

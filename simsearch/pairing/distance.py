@@ -12,7 +12,7 @@ import numpy as np
 
 from simsearch.errors import DataError
 from simsearch.kernels.jit import Array
-from simsearch.search.rows import Rows
+from simsearch.search.rows import Rows, squared_lengths
 
 _SHARES = 8
 _LARGEST_ELEMENT, _LEAST_SCALE = 1e16, 2.0**-6  # so that no term leaves float32
@@ -24,8 +24,7 @@ def require_short(name: str, rows: Rows) -> None:
 
 
 def _half_squares(rows: Rows) -> Array:
-    squares: Array = np.einsum("rw,rw->r", rows.matrix, rows.matrix, dtype=np.float64)
-    return squares / 2
+    return squared_lengths(rows.matrix) / 2
 
 
 def scale_for(corpus: Rows) -> float:

@@ -25,6 +25,7 @@ from simsearch.pairing.limit import PairLimit
 from simsearch.pairing.matching import Wanted, matches
 from simsearch.pairing.sides import Side, VectorBlock, check_keys, check_sides, open_side, read_ids
 from simsearch.search.hits import Hits
+from simsearch.search.rows import squared_lengths
 
 _LENGTH_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
 
@@ -49,7 +50,7 @@ def require_lengths(index: Index, measure: Measure, side: Side) -> None:
     as_given = replace(side.reading, metric="dot", projection=None)
     for block in side.blocks:
         matrix = block.block.apply(as_given.columns, as_given.load).rows.matrix
-        lengths = np.sqrt(np.einsum("rw,rw->r", matrix, matrix, dtype=np.float64))
+        lengths = np.sqrt(squared_lengths(matrix))
         if (abs(lengths[lengths > 0] - 1) > _LENGTH_TOLERANCE).any():
             raise OptionError(
                 f"{type(measure).__name__} depends on the vectors' lengths, which a cosine index does not keep, and "
@@ -70,7 +71,7 @@ def index_matches(
     job: Job, left: Side, snapshot: Snapshot, wanted: Wanted, limit: PairLimit, allowed: Array | None, keys: list[str]
 ) -> Iterator[tuple[VectorBlock, Hits]]:
     """Like `matches`. The hits' rows are positions in the index."""
-    require_columns(keys, [name for name in snapshot.schema if name != ROW_NUMBER])
+    require_columns(keys, snapshot.kept_schema)
     if len(set(keys)) < len(keys):
         raise OptionError(f"by should name each column of the index once; found {keys}")
     check_keys(left, "the index's ", keys, snapshot.schema)

@@ -10,7 +10,7 @@ from simsearch.errors import LimitError
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.tile import instruction_set
 from simsearch.search.codes import Codes, code
-from simsearch.search.rows import Rows
+from simsearch.search.rows import Rows, squared_lengths
 
 if TYPE_CHECKING:
     from simsearch.search.lists import Lists
@@ -90,7 +90,7 @@ class Corpus:
 
     @cached_property
     def _lengths(self) -> Array:
-        lengths: Array = np.sqrt(np.einsum("ij,ij->i", self.rows.matrix, self.rows.matrix, dtype=np.float64))
+        lengths: Array = np.sqrt(squared_lengths(self.rows.matrix))
         return lengths
 
     def longest(self, rows: Array) -> float:

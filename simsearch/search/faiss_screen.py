@@ -9,6 +9,7 @@ import numpy as np
 from simsearch.kernels.jit import Array
 from simsearch.kernels.visits import CEILINGS, reject_candidates
 from simsearch.search.hits import Hits
+from simsearch.search.rows import squared_lengths
 from simsearch.search.task import Task, no_screen, pair_counts
 
 _SMALL_VISIT_PAIRS = 1024
@@ -38,7 +39,7 @@ def nearest(queries: Array, matrix: Array, depth: int) -> tuple[Array, Array]:
 
 def faiss_screen(task: Task) -> Iterator[Hits]:
     corpus = task.corpus
-    lengths = np.sqrt(np.einsum("ij,ij->i", task.queries, task.queries, dtype=np.float64))
+    lengths = np.sqrt(squared_lengths(task.queries))
     small = pair_counts(task.visits) < _SMALL_VISIT_PAIRS
     yield from no_screen(task._replace(visits=task.visits[small]))
 

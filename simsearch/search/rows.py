@@ -41,6 +41,12 @@ class Rows:
         return Rows(np.ascontiguousarray(self.matrix[rows]), np.ascontiguousarray(self.defined[rows]), self.metric)
 
 
+def squared_lengths(matrix: Array) -> Array:
+    """Sum in float64, where no float32 row overflows."""
+    squares: Array = np.einsum("rw,rw->r", matrix, matrix, dtype=np.float64)
+    return squares
+
+
 def _allocate(rows: int, width: int) -> Array:
     return results.allocate((rows, width), _FLOAT32)
 

@@ -7,13 +7,12 @@ from .errors import SimsearchError as SimsearchError
 from .errors import StorageError as StorageError
 from .expr.namespace import sim as sim
 from .index.index import Index as Index
-from .io.read import scan as scan
 from .jobs.scoring import score as score
-from .labeling.calibration import calibrate as calibrate
-from .labeling.fitting import fit as fit
-from .labeling.labeler import Labeler as Labeler
-from .labeling.mining import mine_negatives as mine_negatives
-from .labeling.sampling import sample_pairs as sample_pairs
+from .labeling.calibration.calibrate import calibrate as calibrate
+from .labeling.calibration.labeler import Labeler as Labeler
+from .labeling.calibration.sampling import sample_pairs as sample_pairs
+from .labeling.fitting.fit import fit as fit
+from .labeling.mining.mine import mine_negatives as mine_negatives
 from .measures.base import Measure as Measure
 from .measures.learned import Bilinear as Bilinear
 from .measures.learned import MultiHead as MultiHead
@@ -29,3 +28,4 @@ from .measures.plain import Manhattan as Manhattan
 from .pairing.dedupe import dedupe as dedupe
 from .pairing.join import join as join
 from .pairing.pairs import pairs as pairs
+from .tables.read import scan as scan

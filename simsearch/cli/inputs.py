@@ -10,13 +10,13 @@ import polars as pl
 import simsearch as ss
 from simsearch.cli.messages import describe
 from simsearch.errors import DataError, LimitError, OptionError, SchemaError, StorageError, require_columns
-from simsearch.io import cells
-from simsearch.io.batches import Batches
-from simsearch.io.columns import column, convert_vectors, find_column
-from simsearch.io.paths import TEXT_KINDS, is_url, locate
-from simsearch.io.read import find_vector_columns, open_table
-from simsearch.jobs.parquet import ParquetTable
 from simsearch.progress import progress
+from simsearch.tables import cells
+from simsearch.tables.batches import Batches
+from simsearch.tables.columns import column, convert_vectors, find_column
+from simsearch.tables.parquet import ParquetTable
+from simsearch.tables.paths import TEXT_KINDS, is_url, locate
+from simsearch.tables.read import find_vector_columns, open_table
 
 BLOCK_BYTES = 17 << 20  # just over the row groups that jobs write, which Polars then reads whole
 

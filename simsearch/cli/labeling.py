@@ -134,8 +134,8 @@ def label(
     label: Annotated[str, Option("--label", metavar="NAME", help="What to call the new column.")] = "label",
 ) -> None:
     """Label scored pairs true, false, or null for review."""
-    from simsearch.io.cells import as_numbers
-    from simsearch.labeling.scored import require_scores
+    from simsearch.labeling.calibration.scored import require_scores
+    from simsearch.tables.cells import as_numbers
 
     thresholds = given(match=match, non_match=non_match, higher_is_closer=higher_is_closer)
     if thresholds if labeler is not None else match is None:

@@ -21,7 +21,7 @@ from simsearch.cli.inputs import Input, SavedIndex
 from simsearch.cli.messages import counted, describe, printable, say
 from simsearch.cli.show import print_json_lines, print_table
 from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError
-from simsearch.io.write import check_destination, check_output, write
+from simsearch.tables.write import check_destination, check_output, write
 
 CONNECT_SECONDS = 10
 

@@ -11,7 +11,7 @@ import polars as pl
 
 from simsearch import parallel
 from simsearch.cli.messages import counted, printable
-from simsearch.io.spelling import as_json_types
+from simsearch.tables.spelling import as_json_types
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 30, 200
 HELD_BYTES = 32 << 20  # a mistake found before this much is made leaves no partial output

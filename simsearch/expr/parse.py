@@ -13,10 +13,10 @@ from simsearch import parallel
 from simsearch.errors import LimitError, SchemaError, SimsearchError, require_choice
 from simsearch.expr.exported import SPARK_DENSE, Numbers, check_width, excerpt, has_spark_fields, read_cell, read_spark
 from simsearch.expr.plan import BatchFunction, elementwise
-from simsearch.index.table import holds_vectors
 from simsearch.kernels.decimals import powers_of_ten, read_plain_cells
 from simsearch.kernels.jit import Array, frozen
 from simsearch.options import whole_number
+from simsearch.tables.inputs import holds_vectors
 
 MOST_CELL_BYTES = 4 << 20
 _BLOCK_BYTES = 3 << 20

@@ -12,12 +12,12 @@ from simsearch.index import exchange, files, flat, querying, updates
 from simsearch.index.contents import Contents, contents_of, snapshot_of
 from simsearch.index.querying import MAX_HITS, Columns, Keys
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
-from simsearch.index.table import UNNAMED, Input, check_ids, conform, frame_of, read_input
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
 from simsearch.search.schedule import Engine
 from simsearch.search.training import check_recall
+from simsearch.tables.inputs import UNNAMED, Input, check_ids, conform, frame_of, read_input
 
 
 def _table_with_ids(given: Input, id: str | None, first_row_number: int) -> pl.DataFrame:

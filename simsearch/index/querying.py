@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from simsearch.errors import OptionError, SchemaError, require_columns, require_unused
 from simsearch.index.snapshot import Snapshot
-from simsearch.index.table import Input, read_input
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits
 from simsearch.search.rows import Rows, read_rows, report_undefined
+from simsearch.tables.inputs import Input, read_input
 
 DEFAULT_K = 10
 MAX_HITS = 50_000_000

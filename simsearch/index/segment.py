@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from simsearch.index import flat
-from simsearch.index.keys import Groups
-from simsearch.index.table import frame_of
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
 from simsearch.search.rows import Rows
+from simsearch.tables.inputs import frame_of
+from simsearch.tables.keys import Groups
 
 
 class Segment:

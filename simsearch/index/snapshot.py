@@ -9,11 +9,11 @@ import polars as pl
 
 from simsearch.errors import OptionError, SchemaError
 from simsearch.index.segment import Segment, gather_rows
-from simsearch.index.table import as_stored
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits, merge, require_few_hits
 from simsearch.search.rows import Metric, Rows
 from simsearch.search.run import search
+from simsearch.tables.inputs import as_stored
 from simsearch.vectors.arrow import bits
 
 ROW_NUMBER = "__row_number__"  # the id column of an index that was given none

@@ -16,15 +16,15 @@ import xxhash
 
 from simsearch import parallel
 from simsearch.errors import OptionError, SimsearchError, StorageError
-from simsearch.io.paths import PathLike, is_url
-from simsearch.io.write import write
-from simsearch.jobs import store
 from simsearch.jobs.memory import DEFAULT_MEMORY, byte_count
 from simsearch.jobs.output import Output, write_part
-from simsearch.jobs.parquet import close_cursors
 from simsearch.jobs.parts import FORMAT_VERSION, Part, load_part, save_part
-from simsearch.jobs.tables import Block, Table
 from simsearch.progress import progress
+from simsearch.tables import store
+from simsearch.tables.blocks import Block, Table
+from simsearch.tables.parquet import close_cursors
+from simsearch.tables.paths import PathLike, is_url
+from simsearch.tables.write import write
 
 # Tasks in flight start few, so that later ones can use what earlier ones found, and grow by one as each ends.
 _FIRST_IN_FLIGHT, _MOST_IN_FLIGHT = 8, 512

@@ -10,9 +10,9 @@ import polars as pl
 
 from simsearch.atomic import flush_to_disk
 from simsearch.errors import OptionError
-from simsearch.io.paths import PathLike, is_url
-from simsearch.io.write import check_output, write
-from simsearch.jobs import store
+from simsearch.tables import store
+from simsearch.tables.paths import PathLike, is_url
+from simsearch.tables.write import check_output, write
 
 _ROW_GROUP_BYTES = 16 << 20
 

@@ -5,8 +5,8 @@ import zipfile
 
 import numpy as np
 
-from simsearch.jobs import store
 from simsearch.kernels.jit import Array
+from simsearch.tables import store
 
 FORMAT_VERSION = 1
 

@@ -9,19 +9,19 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.expr.plan import arrow_type
-from simsearch.io.cells import as_labels
-from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job, Task
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.output import write_part
-from simsearch.jobs.parquet import ParquetTable
 from simsearch.jobs.parts import Part
 from simsearch.jobs.sources import open_table
-from simsearch.jobs.tables import Block, Columns, column_list, project
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.progress import progress
 from simsearch.search.rows import report_undefined
+from simsearch.tables.blocks import Block, Columns, column_list, project
+from simsearch.tables.cells import as_labels
+from simsearch.tables.parquet import ParquetTable
+from simsearch.tables.paths import PathLike
 
 _COPIES_OF_A_BLOCK = 16  # as stored, decoded and encoded again, and a few while the parts are joined into one file
 

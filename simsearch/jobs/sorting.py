@@ -7,7 +7,7 @@ import polars as pl
 
 from simsearch.jobs.job import Job
 from simsearch.jobs.output import write_scratch
-from simsearch.jobs.tables import gathered
+from simsearch.tables.blocks import gathered
 
 _SORTED_SHARE = 8  # of the memory budget: a run, and the copies that sorting it makes
 _SAMPLES_PER_RUN = 64

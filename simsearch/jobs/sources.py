@@ -11,14 +11,14 @@ import polars as pl
 import xxhash
 
 from simsearch.errors import OptionError, StorageError
-from simsearch.index.table import UNNAMED, as_frame, holds_vectors
-from simsearch.io.paths import PathLike, is_hidden, is_url, kind_of, locate
-from simsearch.io.read import scan
-from simsearch.jobs import store
 from simsearch.jobs.job import Job
 from simsearch.jobs.output import write_scratch
-from simsearch.jobs.parquet import ParquetTable
-from simsearch.jobs.tables import FrameTable, Table, gathered
+from simsearch.tables import store
+from simsearch.tables.blocks import FrameTable, Table, gathered
+from simsearch.tables.inputs import UNNAMED, as_frame, holds_vectors
+from simsearch.tables.parquet import ParquetTable
+from simsearch.tables.paths import PathLike, is_hidden, is_url, kind_of, locate
+from simsearch.tables.read import scan
 
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
 

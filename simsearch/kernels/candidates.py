@@ -1,6 +1,6 @@
 """The rows that have passed the tile, until they get exact scores.
 
-Candidates are (pairs, bounds, lowers, held, cutoffs, k); `kernels.lowers` describes the third and fourth. Exact scores
+Candidates are (pairs, bounds, lowers, held, cutoffs, k); `kth_best_bounds` describes the third and fourth. Exact scores
 wait until the cut-offs are final, when few candidates still reach them.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simsearch.kernels.jit import Array, helper
-from simsearch.kernels.lowers import add, most_held, thin
+from simsearch.kernels.kth_best_bounds import add, most_held, thin
 from simsearch.kernels.masks import bit_count, lanes_reaching, lowest_bit
 from simsearch.kernels.quantise import ERROR, NORM
 from simsearch.kernels.tile import PANEL_ROWS

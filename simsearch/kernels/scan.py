@@ -4,7 +4,7 @@ import numpy as np
 
 from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, settle_cutoffs, take_lanes
 from simsearch.kernels.jit import Array, allocating_kernel, helper
-from simsearch.kernels.lowers import clear, row_length
+from simsearch.kernels.kth_best_bounds import clear, row_length
 from simsearch.kernels.masks import lowest_bit
 from simsearch.kernels.quantise import FINE_LEVELS, TERMS, code_queries
 from simsearch.kernels.selection import rescore

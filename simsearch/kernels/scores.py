@@ -25,7 +25,7 @@ from simsearch.kernels.lanes import (
     with_lane,
 )
 from simsearch.kernels.operands import NARROW, Operand, load_down, row_of
-from simsearch.kernels.sheet import new_sheet, put, totals
+from simsearch.kernels.row_totals import new_sheet, put, totals
 
 DISTANCES = ("cosine", "euclidean", "manhattan")
 

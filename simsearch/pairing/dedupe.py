@@ -9,14 +9,10 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.index.index import Index
-from simsearch.index.keys import require_plain
-from simsearch.io.cells import as_sort_key
-from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
 from simsearch.jobs.sources import spill
-from simsearch.jobs.tables import Columns, FrameTable, Table, column_list, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
@@ -28,6 +24,10 @@ from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.sides import Side, ids_at, open_side, read_ids
 from simsearch.search.run import cosine_threshold
 from simsearch.search.training import check_recall
+from simsearch.tables.blocks import Columns, FrameTable, Table, column_list, with_gaps
+from simsearch.tables.cells import as_sort_key
+from simsearch.tables.keys import require_plain
+from simsearch.tables.paths import PathLike
 
 
 def _priority(table: Table, names: list[str], descending: bool | Sequence[bool]) -> Array:

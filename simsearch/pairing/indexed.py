@@ -11,11 +11,8 @@ import polars as pl
 from simsearch.errors import LimitError, OptionError, SchemaError, require_columns
 from simsearch.index.files import is_saved
 from simsearch.index.index import Index
-from simsearch.index.keys import common_type
 from simsearch.index.snapshot import ROW_NUMBER, Snapshot
-from simsearch.index.table import frame_of
 from simsearch.jobs.job import Job
-from simsearch.jobs.tables import Columns, FrameTable, column_list, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
@@ -26,6 +23,9 @@ from simsearch.pairing.matching import Wanted, matches
 from simsearch.pairing.sides import Side, VectorBlock, check_keys, check_sides, open_side, read_ids
 from simsearch.search.hits import Hits
 from simsearch.search.rows import squared_lengths
+from simsearch.tables.blocks import Columns, FrameTable, column_list, with_gaps
+from simsearch.tables.inputs import frame_of
+from simsearch.tables.keys import common_type
 
 _LENGTH_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
 

@@ -8,10 +8,8 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_choice
 from simsearch.index.index import Index
-from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
-from simsearch.jobs.tables import Columns, Table, column_list
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
 from simsearch.pairing.indexed import index_columns, index_frame, index_matches, load_if_index, require_lengths
@@ -20,6 +18,8 @@ from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.matching import Wanted
 from simsearch.pairing.ranking import Ranking, mutual_matches, ranked_matches
 from simsearch.pairing.sides import check_sides, open_side
+from simsearch.tables.blocks import Columns, Table, column_list
+from simsearch.tables.paths import PathLike
 
 DEFAULT_K = 5
 _WRITTEN_SHARE = 4  # of the memory budget: one frame of the result on its way to the output

@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_unused
-from simsearch.index.table import frame_of
-from simsearch.jobs.tables import Table, with_gaps
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits
+from simsearch.tables.blocks import Table, with_gaps
+from simsearch.tables.inputs import frame_of
 
 How = Literal["inner", "left", "semi", "anti"]
 

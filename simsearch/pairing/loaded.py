@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from simsearch.index.keys import Groups
 from simsearch.kernels.jit import Array
 from simsearch.pairing import distance
 from simsearch.search.copies import first_copies
@@ -17,6 +16,7 @@ from simsearch.search.lists import SAMPLE_QUERIES
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
 from simsearch.search.training import train
+from simsearch.tables.keys import Groups
 
 # Fewer queries than this are scanned exactly in less time than inverted lists take to build.
 LEAST_QUERIES_FOR_LISTS = 20_000

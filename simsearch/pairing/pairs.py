@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
-from simsearch.io.paths import PathLike
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
-from simsearch.jobs.tables import Columns, column_list
 from simsearch.measures.base import Measure
 from simsearch.pairing.limit import MAX_PAIRS, PairLimit
 from simsearch.pairing.ranking import Ranking, ranked_matches
 from simsearch.pairing.sides import VectorBlock, ids_at, open_side, read_ids
 from simsearch.search.hits import Hits
+from simsearch.tables.blocks import Columns, column_list
+from simsearch.tables.paths import PathLike
 
 
 def _unordered(block: VectorBlock, hits: Hits, table_rows: int) -> pl.DataFrame:

@@ -10,11 +10,8 @@ import polars as pl
 
 from simsearch.errors import SchemaError, require_columns
 from simsearch.expr.plan import arrow_type
-from simsearch.index.keys import common_type, require_plain
-from simsearch.index.table import check_ids, vector_column
 from simsearch.jobs.job import Job
 from simsearch.jobs.sources import open_table
-from simsearch.jobs.tables import Block, Columns, Table, column_list
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.evaluation import evaluate
@@ -22,6 +19,9 @@ from simsearch.measures.learned import Projection
 from simsearch.pairing import distance
 from simsearch.pairing.loaded import Loaded
 from simsearch.search.rows import Rows, read_rows, report_undefined
+from simsearch.tables.blocks import Block, Columns, Table, column_list
+from simsearch.tables.inputs import check_ids, vector_column
+from simsearch.tables.keys import common_type, require_plain
 from simsearch.vectors.arrays import ArrayVectors
 from simsearch.vectors.arrow import ArrowVectors, vector_type
 from simsearch.vectors.base import Vectors

@@ -13,7 +13,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
-from simsearch.jobs import store
+from simsearch.tables import store
 from tests.jobs.cluster import Cluster, Watching, running
 from tests.pairing import brute
 

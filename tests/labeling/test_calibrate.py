@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import binom
 
 import simsearch as ss
-from simsearch.labeling.bounds import pairs_needed
+from simsearch.labeling.calibration.bounds import pairs_needed
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "labeler-1.json"
 

@@ -8,9 +8,9 @@ from threadpoolctl import threadpool_info
 
 import simsearch as ss
 from simsearch import parallel
-from simsearch.labeling import subspace
-from simsearch.labeling.models import BilinearModel, Pairs, ProjectionModel, Side, TrilinearModel
-from simsearch.labeling.training import CosineEmbedding, Logistic, objective
+from simsearch.labeling.fitting import subspace
+from simsearch.labeling.fitting.models import BilinearModel, Pairs, ProjectionModel, Side, TrilinearModel
+from simsearch.labeling.fitting.training import CosineEmbedding, Logistic, objective
 
 MODELS = [ProjectionModel, BilinearModel, TrilinearModel]
 

@@ -1,0 +1,1 @@
+"""Training a measure on labelled pairs."""

@@ -1,0 +1,1 @@
+"""Finding hard negatives for training."""

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import polars as pl
 
-Task = TypeVar("Task")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -59,7 +59,7 @@ def checkpoint() -> None:
         raise CancelledError
 
 
-def run(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+def run(work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
     """Return `[work(task) for task in tasks]`, shared between the calling thread and the pool.
 
     The caller takes tasks too, so it sees Ctrl-C, and never waits on a busy pool. If several tasks fail, the first

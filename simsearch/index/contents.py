@@ -9,7 +9,7 @@ from simsearch.index.segment import Segment
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
-from simsearch.search.lists import Evidence, Lists
+from simsearch.search.lists import Evidence, ListedCorpus, Lists, lists_of
 from simsearch.search.rows import Rows
 
 
@@ -26,7 +26,7 @@ def contents_of(snapshot: Snapshot) -> Contents:
     if settings.sample is not None:
         arrays["sample"] = settings.sample.matrix[settings.sample.defined]
     for number, (segment, removed) in enumerate(zip(snapshot.segments, snapshot.removed, strict=True)):
-        lists = segment.corpus.lists
+        lists = lists_of(segment.corpus)
         segments.append({"rows": len(segment) - removed, "trained_rows": lists and lists.trained_rows})
         if lists is not None:
             named = {"centroids": lists.centroids, "lists": segment.corpus.groups()[segment.is_live(snapshot.version)]}
@@ -49,11 +49,14 @@ def snapshot_of(contents: Contents) -> Snapshot:
     sample = Rows(arrays["sample"], np.ones(len(arrays["sample"]), bool), metric) if "sample" in arrays else None
     segments, start = [], 0
     for number, segment in enumerate(description["segments"]):
-        span, lists = slice(start, start + segment["rows"]), None
+        span = slice(start, start + segment["rows"])
         if segment["trained_rows"]:
             evidence = Evidence(*(arrays[f"{number}.{name}"] for name in Evidence._fields))
             lists = Lists(arrays[f"{number}.centroids"], evidence, recall, segment["trained_rows"])
-        segments.append(Segment(Corpus(rows.take(span), arrays.get(f"{number}.lists"), lists), table[span].rechunk()))
+            corpus: Corpus = ListedCorpus(rows.take(span), arrays[f"{number}.lists"], lists)
+        else:
+            corpus = Corpus(rows.take(span))
+        segments.append(Segment(corpus, table[span].rechunk()))
         start = span.stop
     settings = Settings(metric, description["on"], recall, sample)
     return Snapshot(settings, tuple(segments), (0,) * len(segments), description["next_row_number"])

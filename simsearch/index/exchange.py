@@ -10,10 +10,11 @@ from simsearch.index import flat
 from simsearch.index.snapshot import Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.faiss_screen import one_faiss_thread
+from simsearch.search.lists import lists_of
 
 
 def to_faiss(snapshot: Snapshot, k: int) -> Any:
-    rows, lists = snapshot.live_rows(), snapshot.segments[0].corpus.lists
+    rows, lists = snapshot.live_rows(), lists_of(snapshot.segments[0].corpus)
     probes = lists and lists.probes(k, None)
     index = faiss.IndexFlatIP(rows.width)
     if lists and probes:

@@ -14,6 +14,7 @@ from simsearch.index.querying import MAX_HITS, Columns, Keys
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
+from simsearch.search.lists import lists_of
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
 from simsearch.search.schedule import Engine
 from simsearch.search.training import check_recall
@@ -242,7 +243,7 @@ class Index:
 
     def __repr__(self) -> str:
         undefined = f" ({count:,} undefined)" if (count := self.undefined_rows) else ""
-        has_lists = any(segment.corpus.lists for segment in self.snapshot.segments)
+        has_lists = any(lists_of(segment.corpus) for segment in self.snapshot.segments)
         kind = f"inverted lists at recall {self.recall:.3f}" if has_lists else "exact"
         memory = f"{self.nbytes / 1e6:,.1f} MB"
         return f"Index({len(self):,} rows{undefined}, width {self.width}, {self.metric}, {kind}, {memory})"
@@ -284,7 +285,7 @@ class Index:
     @property
     def recall(self) -> float:
         """The mean recall at k = 10 that was measured on sample queries; 1.0 if searches are exact."""
-        all_lists = [segment.corpus.lists for segment in self.snapshot.segments]
+        all_lists = [lists_of(segment.corpus) for segment in self.snapshot.segments]
         return min((lists.measured_recall(querying.DEFAULT_K) for lists in all_lists if lists), default=1.0)
 
     @property

@@ -9,6 +9,7 @@ import polars as pl
 from simsearch.index.segment import Segment, gather_rows
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import Array
+from simsearch.search.lists import lists_of
 from simsearch.search.rows import Rows
 from simsearch.search.training import train
 
@@ -77,7 +78,7 @@ def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> t
     if len(run) == 1 and first.rows.width == width:
         if first.segment is None:
             return new_segment(settings, first.rows, first.table), 0
-        lists = first.segment.corpus.lists
+        lists = lists_of(first.segment.corpus)
         if first.live_count >= LEAST_LIVE_SHARE * (len(first.segment) if lists is None else lists.trained_rows):
             return first.segment, len(first.segment) - first.live_count
 

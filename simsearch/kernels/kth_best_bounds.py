@@ -9,7 +9,7 @@ import math
 from simsearch.kernels.jit import Array, helper
 from simsearch.kernels.masks import bit_count, lanes_reaching
 from simsearch.kernels.selection import ordinal, score_of
-from simsearch.kernels.tile import TILE_ROWS
+from simsearch.kernels.tile import TILE_SLOTS
 
 SMALL_K = 48
 
@@ -23,7 +23,7 @@ def most_held(k: int) -> int:
 @helper
 def row_length(k: int) -> int:
     """Past `most_held`, one tile may add its bounds, and `thin` then pads by another."""
-    return k + 1 if k <= SMALL_K else most_held(k) + 2 * TILE_ROWS + 1
+    return k + 1 if k <= SMALL_K else most_held(k) + 2 * TILE_SLOTS + 1
 
 
 @helper
@@ -47,12 +47,12 @@ def add(lowers: Array, held: int, k: int, lower: float) -> int:
 @helper
 def thin(lowers: Array, held: int, k: int) -> int:
     """Raise the first bound to about the k-th best, by bisection. Keep only better ones, and return the new `held`."""
-    for place in range(held, held + TILE_ROWS):
+    for place in range(held, held + TILE_SLOTS):
         lowers[place] = -math.inf
     low, high, count = ordinal(lowers[0]), ordinal(math.inf), held
     while count > k + k // 64 and high - low > 1:
         middle, reaching = (low + high) >> 1, 0
-        for start in range(0, held, TILE_ROWS):
+        for start in range(0, held, TILE_SLOTS):
             reaching += bit_count(lanes_reaching(lowers[start:], score_of(middle)))
         low, high, count = (middle, high, reaching) if reaching >= k else (low, middle, count)
     lowers[0], kept = score_of(low), 1

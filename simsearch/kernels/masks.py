@@ -8,7 +8,7 @@ from numba.core import cgutils, types
 from simsearch.kernels import emit
 from simsearch.kernels.emit import INT64
 from simsearch.kernels.jit import instruction
-from simsearch.kernels.tile import TILE_ROWS
+from simsearch.kernels.tile import TILE_SLOTS
 
 
 @instruction
@@ -26,8 +26,8 @@ def lanes_reaching(typing: Any, uppers: Any, least: Any) -> Any:
     """Return a bit for each of one query's upper bounds that is at least `least`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = emit.address(context, builder, uppers, arguments[0], [INT64(0)], INT64(TILE_ROWS))
-        bounds = emit.load(builder, pointer, ir.VectorType(ir.FloatType(), TILE_ROWS))
-        return builder.bitcast(builder.fcmp_ordered(">=", bounds, emit.splat(builder, arguments[1], TILE_ROWS)), INT64)
+        pointer = emit.address(context, builder, uppers, arguments[0], [INT64(0)], INT64(TILE_SLOTS))
+        bounds = emit.load(builder, pointer, ir.VectorType(ir.FloatType(), TILE_SLOTS))
+        return builder.bitcast(builder.fcmp_ordered(">=", bounds, emit.splat(builder, arguments[1], TILE_SLOTS)), INT64)
 
     return types.int64(uppers, types.float32), generate

@@ -8,7 +8,7 @@ from simsearch.kernels.selection import sort_key
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
     PANEL_ROWS,
-    TILE_ROWS,
+    TILE_SLOTS,
     WIDE_QUERIES,
     narrow_tile,
     panels_from,
@@ -22,14 +22,14 @@ def _fill_keys(
 ) -> None:
     for member in range(len(keys)):
         members[member], cutoffs[member] = member, 0.0
-    for slot in range(0, keys.shape[1], TILE_ROWS):
+    for slot in range(0, keys.shape[1], TILE_SLOTS):
         member, panel, panels = 0, slot // PANEL_ROWS, panels_from(slot, keys.shape[1])
         while member < len(keys):
             tile = packed, panel, panels, queries, members, member, len(keys), cutoffs, uppers, masks
             taken = WIDE_QUERIES if len(keys) - member > NARROW_QUERIES else NARROW_QUERIES
             wide_tile(*tile, 0, 0, 0) if taken == WIDE_QUERIES else narrow_tile(*tile, 0, 0, 0)
             for offset in range(min(taken, len(keys) - member)):
-                out = keys[member + offset, slot : slot + TILE_ROWS]
+                out = keys[member + offset, slot : slot + TILE_SLOTS]
                 for lane in range(len(out)):
                     out[lane] = sort_key(uppers[offset, lane], slot + lane)
             member += taken
@@ -41,5 +41,5 @@ def rank_slots(keys: Array, packed: Array, centre: Array, levels: float, queries
     coded = np.empty((len(keys), packed.shape[1]), np.float32)
     code_queries(coded, queries, centre, levels)
     members, cutoffs = np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
-    uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
+    uppers, masks = np.empty((WIDE_QUERIES, TILE_SLOTS), np.float32), np.empty(WIDE_QUERIES, np.int64)
     _fill_keys(keys, packed, coded, members, cutoffs, uppers, masks)

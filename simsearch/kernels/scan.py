@@ -11,7 +11,7 @@ from simsearch.kernels.selection import rescore
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
     PANEL_ROWS,
-    TILE_ROWS,
+    TILE_SLOTS,
     WIDE_QUERIES,
     fine_tile,
     narrow_tile,
@@ -26,7 +26,7 @@ _MOST_CANDIDATES = 1 << 20
 
 def capacity(query_count: int, k: int) -> int:
     """Return how many hits `screen` should have room for: the usual number of candidates, and one more tile's."""
-    return min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + min(query_count, MOST_MEMBERS) * TILE_ROWS
+    return min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + min(query_count, MOST_MEMBERS) * TILE_SLOTS
 
 
 @helper
@@ -49,16 +49,16 @@ def _collect(
         first_slot, stop_slot = visits[number, FIRST_SLOT], visits[number, STOP_SLOT]
         calls = (stop_member - first_member + WIDE_QUERIES - 1) // WIDE_QUERIES
         start = max(first_slot - first_slot % PANEL_ROWS, resume[1] if number == resume[0] else 0)
-        for slot in range(start, stop_slot, TILE_ROWS):
-            if budget <= 0 or count + (stop_member - first_member) * TILE_ROWS > len(pairs):
+        for slot in range(start, stop_slot, TILE_SLOTS):
+            if budget <= 0 or count + (stop_member - first_member) * TILE_SLOTS > len(pairs):
                 return count, (number, slot)
             budget -= calls
             inside = -1 << max(first_slot - slot, 0)
-            if stop_slot - slot < TILE_ROWS:
+            if stop_slot - slot < TILE_SLOTS:
                 inside &= (1 << (stop_slot - slot)) - 1
 
             # Between them, the calls prefetch the next tile.
-            next_slot, next_stop = slot + TILE_ROWS, stop_slot
+            next_slot, next_stop = slot + TILE_SLOTS, stop_slot
             if next_slot >= stop_slot and number + 1 < len(visits):
                 next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
                 next_stop = visits[number + 1, STOP_SLOT]
@@ -114,7 +114,7 @@ def screen(
         held[number] = 1
     pairs, bounds = np.empty((len(row) - 1, 2), np.int32), np.empty((len(row) - 1, 2), np.float32)
     candidates = pairs, bounds, lowers, held, cutoffs, k
-    uppers, masks = np.empty((WIDE_QUERIES, TILE_ROWS), np.float32), np.empty(WIDE_QUERIES, np.int64)
+    uppers, masks = np.empty((WIDE_QUERIES, TILE_SLOTS), np.float32), np.empty(WIDE_QUERIES, np.int64)
     count, resume = _collect(
         candidates, resume, walk, rules, (packed, coded, centre_slack), levels == FINE_LEVELS, uppers, masks
     )

@@ -17,7 +17,7 @@ from simsearch.kernels.emit import BYTE, INT32, INT64
 from simsearch.kernels.jit import helper, instruction
 from simsearch.kernels.quantise import BIAS, CODE_SUM, ERROR, NORM, SCALE, TERMS
 
-PANEL_ROWS, TILE_ROWS = 16, 64
+PANEL_ROWS, TILE_SLOTS = 16, 64
 WIDE_QUERIES, NARROW_QUERIES = 6, 2
 _FLOAT = ir.FloatType()
 
@@ -90,11 +90,11 @@ class _Tile:
 
         self.words = emit.shape(context, builder, signature.args[0], packed)[1]
         self.panels = []
-        for offset in range(TILE_ROWS // PANEL_ROWS):  # the last panel or member stands in for any that are missing
+        for offset in range(TILE_SLOTS // PANEL_ROWS):  # the last panel or member stands in for any that are missing
             place = builder.add(panel, lanes.least(builder, INT64(offset), builder.sub(panels, INT64(1))))
             self.panels.append(address(packed, [place, INT64(0), INT64(0)], builder.mul(self.words, INT64(PANEL_ROWS))))
         self.ahead = builder.gep(self.panels[0], [ahead])
-        self.uppers = address(uppers, [INT64(0), INT64(0)], INT64(query_count * TILE_ROWS))
+        self.uppers = address(uppers, [INT64(0), INT64(0)], INT64(query_count * TILE_SLOTS))
         self.masks = address(masks, [INT64(0)], INT64(query_count))
         self.queries, self.cutoffs = [], []
         for offset in range(query_count):
@@ -157,7 +157,7 @@ class _Tile:
         builder, isa = self.builder, self.isa
         query_count = len(self.queries)
         masks = [INT64(0)] * query_count
-        for first_vector in range(0, TILE_ROWS // isa.lanes, isa.pass_vectors):
+        for first_vector in range(0, TILE_SLOTS // isa.lanes, isa.pass_vectors):
             for first_query in range(0, query_count, isa.pass_queries):
                 queries = range(first_query, min(first_query + isa.pass_queries, query_count))
                 products = self.products(queries, range(first_vector, first_vector + isa.pass_vectors))
@@ -167,7 +167,7 @@ class _Tile:
                 }
                 for (query, vector), upper in uppers.items():
                     emit.store(
-                        builder, upper, builder.gep(self.uppers, [INT64(query * TILE_ROWS + vector * isa.lanes)])
+                        builder, upper, builder.gep(self.uppers, [INT64(query * TILE_SLOTS + vector * isa.lanes)])
                     )
                     passes = builder.bitcast(builder.fcmp_ordered(">=", upper, cutoffs[query]), ir.IntType(isa.lanes))
                     shifted = builder.shl(builder.zext(passes, INT64), INT64(vector * isa.lanes))
@@ -216,4 +216,4 @@ wide_tile, narrow_tile, fine_tile = _tile(WIDE_QUERIES), _tile(NARROW_QUERIES), 
 @helper
 def panels_from(slot: int, stop_slot: int) -> int:
     """Return how many panels the tile at `slot` should read."""
-    return max(1, (min(stop_slot - slot, TILE_ROWS) + PANEL_ROWS - 1) // PANEL_ROWS)
+    return max(1, (min(stop_slot - slot, TILE_SLOTS) + PANEL_ROWS - 1) // PANEL_ROWS)

@@ -1,8 +1,8 @@
 """Visits: which queries meet which rows.
 
 A visit pairs a stretch of `members`, which are query numbers, with a stretch of the corpus's slots. `order` maps a slot
-to its row. `rules` is (allowed, skip, before, ceilings), each empty when unused. A walk over visits stops before its
-buffer could overflow, and returns the visit and slot to go on from.
+to its row. `rules` is (allowed, skip, after, before, ceilings), each empty when unused. A walk over visits stops before
+its buffer could overflow, and returns the visit and slot to go on from.
 """
 
 import math
@@ -14,17 +14,22 @@ from simsearch.kernels.jit import Array, frozen, helper, kernel
 FIRST_MEMBER, STOP_MEMBER, FIRST_SLOT, STOP_SLOT = range(4)  # a visit's columns
 MOST_MEMBERS = 768  # their codes stay in the second-level cache while a visit lasts
 
-Rules = tuple[Array, Array, Array, Array]
-ALLOWED, SKIP, BEFORE, CEILINGS = range(4)
+Rules = tuple[Array, Array, Array, Array, Array]
+ALLOWED, SKIP, AFTER, BEFORE, CEILINGS = range(5)
 _NO_FLAGS, _NO_ROWS, _NO_SCORES = (frozen(np.empty(0, dtype)) for dtype in (bool, np.int64, np.float32))
 
 
 def as_rules(
-    allowed: Array | None = None, skip: Array | None = None, before: Array | None = None, ceilings: Array | None = None
+    allowed: Array | None = None,
+    skip: Array | None = None,
+    after: Array | None = None,
+    before: Array | None = None,
+    ceilings: Array | None = None,
 ) -> Rules:
     return (
         _NO_FLAGS if allowed is None else frozen(allowed),
         _NO_ROWS if skip is None else frozen(np.ascontiguousarray(skip, np.int64)),
+        _NO_ROWS if after is None else frozen(np.ascontiguousarray(after, np.int64)),
         _NO_ROWS if before is None else frozen(np.ascontiguousarray(before, np.int64)),
         _NO_SCORES if ceilings is None else frozen(np.ascontiguousarray(ceilings, np.float32)),
     )
@@ -69,18 +74,25 @@ def plan_visits(defined: Array, groups: Array, bounds: Array) -> tuple[Array, Ar
     return visits[: _fill_visits(visits, members, counts, defined, groups, bounds)], members
 
 
+@helper
+def _first_slot_from(order: Array, low: int, high: int, row: int) -> int:
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if order[middle] < row else (low, middle)
+    return low
+
+
 @kernel
-def trim_visits(visits: Array, members: Array, order: Array, before: Array) -> None:
-    """End each visit at the last row that one of its queries may match. Its rows must be ascending."""
+def trim_visits(visits: Array, members: Array, order: Array, rules: Rules) -> None:
+    """Cut each visit down to the rows that one of its queries may match. Its rows must be ascending."""
+    after, before = rules[AFTER], rules[BEFORE]
     for visit in visits:
-        limit = 0
+        first_row, stop_row = 1 << 62, 0
         for member in range(visit[FIRST_MEMBER], visit[STOP_MEMBER]):
-            limit = max(limit, before[members[member]])
-        low, high = visit[FIRST_SLOT], visit[STOP_SLOT]
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if order[middle] < limit else (low, middle)
-        visit[STOP_SLOT] = low
+            first_row = min(first_row, after[members[member]] + 1 if len(after) else 0)
+            stop_row = max(stop_row, before[members[member]] if len(before) else 1 << 62)
+        visit[FIRST_SLOT] = _first_slot_from(order, visit[FIRST_SLOT], visit[STOP_SLOT], first_row)
+        visit[STOP_SLOT] = _first_slot_from(order, visit[FIRST_SLOT], visit[STOP_SLOT], stop_row)
 
 
 @helper
@@ -90,10 +102,11 @@ def ceiling_of(rules: Rules, query: int) -> float:
 
 @helper
 def admits(rules: Rules, query: int, row: int) -> bool:
-    allowed, skip, before, _ceilings = rules
+    allowed, skip, after, before, _ceilings = rules
     return bool(
         (len(allowed) == 0 or allowed[row])
         and (len(skip) == 0 or row != skip[query])
+        and (len(after) == 0 or row > after[query])
         and (len(before) == 0 or row < before[query])
     )
 

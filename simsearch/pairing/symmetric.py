@@ -5,6 +5,7 @@ import numpy as np
 from simsearch.errors import LimitError
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, merge
+from simsearch.search.lists import ListedCorpus
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
 from simsearch.search.training import train
@@ -23,7 +24,7 @@ def best_among_others(rows: Rows, k: int, threshold: float | None) -> Hits | Non
     """
     count, everyone = len(rows), np.arange(len(rows))
     rough = train(rows, _FLOOR_RECALL, None) if count >= LEAST_ROWS else None
-    if rough is None or rough.lists is None or not rough.lists.probes(k, threshold):
+    if not isinstance(rough, ListedCorpus) or not rough.lists.probes(k, threshold):
         return None
     floors = search(rough, rows, k=k, threshold=threshold, skip=everyone).kth_scores(count, k)
     del rough

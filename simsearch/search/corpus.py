@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,43 +12,39 @@ from simsearch.kernels.tile import instruction_set
 from simsearch.search.codes import Codes, code
 from simsearch.search.rows import Rows, squared_lengths
 
-if TYPE_CHECKING:
-    from simsearch.search.lists import Lists
-
 MOST_CORPUS_ROWS = 2**31 - 1
 TINY_PAIRS = 256  # so few are scored without a screen
 
 
-class Layout(NamedTuple):
+class Slots(NamedTuple):
     order: Array  # each slot's row
     bounds: Array  # each group's first slot, then the end
 
 
-def _lay_out(defined: Array, groups: Array | None) -> Layout:
+def _lay_out(defined: Array, groups: Array | None) -> Slots:
     order = np.flatnonzero(defined if groups is None else defined & (groups >= 0))
     sizes = [len(order)] if groups is None else np.bincount(groups[order], minlength=1)
     if groups is not None and len(sizes) > 1:
         order = np.sort((groups[order].astype(np.int64) << 32) | order) & 0xFFFFFFFF
-    return Layout(order.astype(np.int32), np.concatenate([[0], np.cumsum(sizes)]))
+    return Slots(order.astype(np.int32), np.concatenate([[0], np.cumsum(sizes)]))
 
 
 class Corpus:
     """Immutable rows, with the defined ones laid out in slots, group after group.
 
-    `groups` gives each row's group, or -1 to leave it out. With `lists`, the groups are inverted lists, and a search
-    chooses which to visit.
+    `groups` gives each row's group, or -1 to leave it out.
     """
 
-    def __init__(self, rows: Rows, groups: Array | Layout | None = None, lists: "Lists | None" = None) -> None:
+    def __init__(self, rows: Rows, groups: Array | Slots | None = None) -> None:
         if len(rows) > MOST_CORPUS_ROWS:
             raise LimitError(f"one block of a search takes at most {MOST_CORPUS_ROWS:,} rows; found {len(rows):,}")
-        order, self.bounds = groups if isinstance(groups, Layout) else _lay_out(rows.defined, groups)
-        self.rows, self.lists, self.order = rows, lists, frozen(order)
+        order, self.bounds = groups if isinstance(groups, Slots) else _lay_out(rows.defined, groups)
+        self.rows, self.order = rows, frozen(order)
         self._codes: Codes | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Corpus, (self.rows, Layout(self.order, self.bounds), self.lists)
+        return Corpus, (self.rows, Slots(self.order, self.bounds))
 
     def groups(self) -> Array:
         groups = np.full(len(self.rows), -1, np.int32)
@@ -58,7 +54,7 @@ class Corpus:
     def restricted(self, allowed: Array) -> "Corpus":
         """Return the allowed rows alone, in the same groups, sharing the matrix."""
         slots = np.flatnonzero(allowed if self.ascending and len(self.order) == len(allowed) else allowed[self.order])
-        return Corpus(self.rows, Layout(self.order[slots], slots.searchsorted(self.bounds)), self.lists)
+        return Corpus(self.rows, Slots(self.order[slots], slots.searchsorted(self.bounds)))
 
     @property
     def ascending(self) -> bool:
@@ -85,8 +81,7 @@ class Corpus:
     def nbytes(self) -> int:
         """The memory beside that of the rows, which other corpora may share."""
         codes = 0 if self._codes is None else self._codes.packed.nbytes
-        lists = 0 if self.lists is None else self.lists.nbytes
-        return int(self.order.nbytes + codes + lists)
+        return int(self.order.nbytes + codes)
 
     @cached_property
     def _lengths(self) -> Array:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import faiss
 import numpy as np
 
 from simsearch.kernels.jit import Array
 from simsearch.kernels.visits import CEILINGS, reject_candidates
 from simsearch.search.hits import Hits
 from simsearch.search.rows import squared_lengths
-from simsearch.search.task import Task, no_screen, pair_counts
+from simsearch.search.screens import Work, no_screen, pair_counts
 
 _SMALL_VISIT_PAIRS = 1024
 _BLOCK_BYTES = 64 << 20
@@ -22,6 +21,8 @@ _NO_OVERFLOW = 1e37
 @contextmanager
 def one_faiss_thread() -> Iterator[None]:
     """Limit FAISS on this thread alone. Our pool supplies the threads, and OpenMP's would hang after a fork."""
+    import faiss  # only where it is used: on macOS its OpenMP clashes with PyTorch's
+
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     try:
@@ -32,36 +33,38 @@ def one_faiss_thread() -> Iterator[None]:
 
 def nearest(queries: Array, matrix: Array, depth: int) -> tuple[Array, Array]:
     """Return FAISS's float32 scores, and their rows."""
+    import faiss
+
     with one_faiss_thread():
         scores, rows = faiss.knn(queries, matrix, depth, faiss.METRIC_INNER_PRODUCT)
     return scores, rows
 
 
-def faiss_screen(task: Task) -> Iterator[Hits]:
-    corpus = task.corpus
-    lengths = np.sqrt(squared_lengths(task.queries))
-    small = pair_counts(task.visits) < _SMALL_VISIT_PAIRS
-    yield from no_screen(task._replace(visits=task.visits[small]))
+def faiss_screen(work: Work) -> Iterator[Hits]:
+    corpus = work.corpus
+    lengths = np.sqrt(squared_lengths(work.queries.matrix))
+    small = pair_counts(work.visits) < _SMALL_VISIT_PAIRS
+    yield from no_screen(work._replace(visits=work.visits[small]))
 
     step = max(1, _BLOCK_BYTES // (4 * corpus.rows.width))
-    for first_member, stop_member, first_slot, stop_slot in task.visits[~small].tolist():
-        members = task.members[first_member:stop_member]
+    for first_member, stop_member, first_slot, stop_slot in work.visits[~small].tolist():
+        members = work.members[first_member:stop_member]
         for start in range(first_slot, stop_slot, step):
             stop = min(start + step, stop_slot)
             rows = corpus.order[start:stop]
             largest_scores = lengths[members] * corpus.longest(rows)
             if largest_scores.max() > _NO_OVERFLOW:
-                yield from no_screen(task._replace(visits=np.array([[first_member, stop_member, start, stop]])))
+                yield from no_screen(work._replace(visits=np.array([[first_member, stop_member, start, stop]])))
             else:
                 # The most that float32 sums, stored norms and underflow can move a score.
                 doubt = largest_scores * (corpus.rows.width + 16) * 2.0**-24 + 1e-37
-                yield from _screen_block(task, members, doubt, rows)
+                yield from _screen_block(work, members, doubt, rows)
 
 
-def _screen_block(task: Task, members: Array, doubt: Array, rows: Array) -> Iterator[Hits]:
+def _screen_block(work: Work, members: Array, doubt: Array, rows: Array) -> Iterator[Hits]:
     """Search deeper for each query until its last result cannot reach its cut-off, so that no later one can."""
-    matrix, k, ceilings = task.corpus.rows.matrix, task.k, task.rules[CEILINGS]
-    in_place = task.corpus.ascending and rows[-1] - rows[0] == len(rows) - 1
+    matrix, k, ceilings = work.corpus.rows.matrix, work.k, work.rules[CEILINGS]
+    in_place = work.corpus.ascending and rows[-1] - rows[0] == len(rows) - 1
     block = matrix[rows[0] : rows[-1] + 1] if in_place else matrix[rows]
     pending, depth = np.arange(len(members)), 16 if k is None else k + 3 + k // 16
     while len(pending):
@@ -69,19 +72,19 @@ def _screen_block(task: Task, members: Array, doubt: Array, rows: Array) -> Iter
         unsettled = []
         for batch in np.array_split(pending, min(len(pending), 1 + len(pending) * depth // _RESULTS_AT_ONCE)):
             queries, margin = members[batch], doubt[batch, None]
-            scores, places = nearest(task.queries[queries], block, depth)
+            scores, places = nearest(work.queries.matrix[queries], block, depth)
             found, last = rows[places].astype(np.int64), scores[:, -1] + doubt[batch]
-            reject_candidates(scores, found, queries, task.rules)
+            reject_candidates(scores, found, queries, work.rules)
             uppers, certain = _outward(scores + margin, np.inf), scores
             if len(ceilings):
                 uppers[scores - margin > ceilings[queries, None]] = np.nan
                 certain = np.where(uppers <= ceilings[queries, None], scores, np.nan)
             if k is not None and k <= depth:
                 lowers = _outward(-np.sort(-certain, axis=1)[:, k - 1] - doubt[batch], -np.inf)
-                task.cutoffs[queries] = np.fmax(task.cutoffs[queries], lowers)
-            settled = (last < task.cutoffs[queries]) | (depth == len(rows))
-            passing = np.nonzero((uppers >= task.cutoffs[queries, None]) & settled[:, None])
-            yield task.scored(Hits(queries[passing[0]], found[passing], uppers[passing]))
+                work.cutoffs[queries] = np.fmax(work.cutoffs[queries], lowers)
+            settled = (last < work.cutoffs[queries]) | (depth == len(rows))
+            passing = np.nonzero((uppers >= work.cutoffs[queries, None]) & settled[:, None])
+            yield work.scored(Hits(queries[passing[0]], found[passing], uppers[passing]))
             unsettled.append(batch[~settled])
         pending, depth = np.concatenate(unsettled), depth * _DEEPEN
 

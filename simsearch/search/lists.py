@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
+from simsearch.search.corpus import Corpus, Slots
 from simsearch.search.hits import ranks_of
 from simsearch.search.router import Router
+from simsearch.search.rows import Rows
 
 SAMPLE_QUERIES = 2000
 DEPTH = 128  # neighbours measured per sample query: k = 100, with a fifth of the rows removed
@@ -85,3 +87,22 @@ class Lists:
         if probes is None:
             return 1.0
         return float(self.evidence.take(ranks_of(self.evidence.query) <= k).recalls(probes)[0].mean())
+
+
+class ListedCorpus(Corpus):
+    """A corpus whose groups are inverted lists, of which a search may visit only the nearest."""
+
+    def __init__(self, rows: Rows, groups: Array | Slots, lists: Lists) -> None:
+        super().__init__(rows, groups)
+        self.lists = lists
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ListedCorpus, (self.rows, Slots(self.order, self.bounds), self.lists)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.lists.nbytes
+
+
+def lists_of(corpus: Corpus) -> Lists | None:
+    return corpus.lists if isinstance(corpus, ListedCorpus) else None

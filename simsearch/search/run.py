@@ -1,6 +1,5 @@
-"""The one search, and the shortcuts it takes: inverted lists, and guessed cut-offs."""
+"""The one search, exact or through inverted lists."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,11 @@ from simsearch.kernels.tile import instruction_set
 from simsearch.kernels.visits import as_rules
 from simsearch.options import finite_number, whole_number
 from simsearch.search.corpus import Corpus
-from simsearch.search.hits import Hits, concatenate, require_few_hits
-from simsearch.search.lists import SAMPLE_QUERIES, Evidence, Lists
+from simsearch.search.exact import refill, search_exactly
+from simsearch.search.hits import Hits
+from simsearch.search.lists import SAMPLE_QUERIES, Evidence, Lists, lists_of
 from simsearch.search.rows import Rows
-from simsearch.search.schedule import NO_GROUPS, Engine, Request, run
-
-# Cut-offs are guessed from one row in this many, for searches with at least this k and this many queries.
-_GUESS_STRIDE, _GUESS_FROM = 16, 64
+from simsearch.search.schedule import NO_GROUPS, Engine, Probing, Request, run
 
 
 def cosine_threshold(threshold: float) -> float:
@@ -50,6 +47,7 @@ def search(
     floors: Array | None = None,
     ceilings: Array | None = None,
     skip: Array | None = None,
+    after: Array | None = None,
     before: Array | None = None,
     max_hits: int | None = None,
     engine: Engine = "auto",
@@ -58,72 +56,48 @@ def search(
     """Return each query's best `k` rows among those that reach `threshold`, which is rounded to float32.
 
     Per query, `groups` is the corpus group to search (-1 for none), `floors` and `ceilings` inclusive limits on the
-    score, `skip` a row to leave out (-1 for none), and `before` the first row that is too late. Per row, `allowed` is a
-    filter and `live` is false once the row is removed. Inverted lists, if there are any, are used unless `exact`.
+    score, `skip` a row to leave out (-1 for none), `after` the last row that is too early, and `before` the first row
+    that is too late. Per row, `allowed` is a filter and `live` is false once the row is removed.
+
+    Scores follow the queries' metric, so dot queries can search a cosine corpus's unit rows. Inverted lists, if there
+    are any, are used unless `exact`, or the metrics differ.
     """
     check_options(k, threshold, queries.metric, engine)
     if not (len(queries) and queries.width and len(corpus.order)):
         return Hits.empty()
     if queries.width != corpus.rows.width:
         raise SchemaError(f"the queries should have width {corpus.rows.width}; found {queries.width}")
+    assert queries.metric == "dot" or corpus.rows.metric == "cosine", "the screens bound cosines of unit rows only"
 
     cutoffs = np.empty(len(queries), np.float32)
     cutoffs.fill(-np.inf if threshold is None else threshold if abs(threshold) <= FLOAT32_MAX else threshold * np.inf)
     if floors is not None:
         np.maximum(cutoffs, floors, out=cutoffs)
     mask = allowed if live is None else live if allowed is None else allowed & live
-    rules = as_rules(mask, skip, before, ceilings)
+    rules = as_rules(mask, skip, after, before, ceilings)
     wanted = NO_GROUPS if groups is None else np.array(groups, np.int64).reshape(-1, 1)
     k = None if k is None or k >= len(corpus.order) else int(k)
     request = Request(queries, cutoffs, wanted, rules, k, max_hits, engine)
 
-    lists = corpus.lists
-    if lists is None or exact or groups is not None:
-        return _exactly(corpus, request)
+    lists = lists_of(corpus)
+    if lists is None or exact or groups is not None or queries.metric != corpus.rows.metric:
+        return search_exactly(corpus, request)
     probes = None
     if allowed is None and ceilings is None:
-        # Removed rows push the k-th live one deeper. With `before`, any row above the threshold may be the best.
+        # Removed rows push the k-th live one deeper. With `before` or `after`, any row may be the best.
         left = len(corpus.rows) if live is None else max(1, int(np.count_nonzero(live)))
-        depth = None if k is None or before is not None else round(k * lists.trained_rows / left)
+        depth = None if k is None or before is not None or after is not None else round(k * lists.trained_rows / left)
         probes = lists.probes(depth, threshold)
     if probes is None and len(queries) >= 2 * SAMPLE_QUERIES:
         probes = _probes_measured_on(corpus, lists, request)
     if probes is None:
-        return _exactly(corpus, request)
-    return _refill(corpus, request, run(corpus, request, probes))
-
-
-def _exactly(corpus: Corpus, request: Request) -> Hits:
-    """With a large k, cut-offs rise slowly. So start from a cautious guess, made on a sample of the rows."""
-    k, query_count = request.k or 0, len(request.queries)
-    if min(k, query_count) < _GUESS_FROM or len(corpus.order) < _GUESS_STRIDE * k or len(request.groups):
-        return run(corpus, request)
-    sampled = np.random.default_rng(0).integers(_GUESS_STRIDE, size=len(corpus.rows), dtype=np.uint8) == 0
-    depth = math.ceil(k / _GUESS_STRIDE + 3 * math.sqrt(k / _GUESS_STRIDE))
-    guesses = run(corpus.restricted(sampled), request._replace(k=depth, max_hits=None)).kth_scores(query_count, depth)
-    hits = run(corpus, request._replace(cutoffs=np.maximum(request.cutoffs, guesses)))
-    return _refill(corpus, request, hits, guesses)
+        return search_exactly(corpus, request)
+    return refill(corpus, request, run(corpus, request, Probing(probes, lists.router.nearest)))
 
 
 def _probes_measured_on(corpus: Corpus, lists: Lists, request: Request) -> int | None:
     """Choose the probes by searching some of these very queries exactly, where the build's evidence says nothing."""
     sample = request.take(np.random.default_rng(0).permutation(len(request.queries))[: SAMPLE_QUERIES // 2])
-    hits = _exactly(corpus, sample)
+    hits = search_exactly(corpus, sample)
     needed = lists.router.probes_to_reach(sample.queries.matrix, hits.query, corpus.groups()[hits.row])
     return lists.worthwhile(Evidence(hits.query, hits.score, needed).probes_for(lists.recall))
-
-
-def _refill(corpus: Corpus, request: Request, hits: Hits, guesses: Array | None = None) -> Hits:
-    """Search again, with no shortcut, for queries short of k hits through a guessed cut-off, or else through lists."""
-    query_count = len(request.queries)
-    if request.k is None or len(hits.row) == request.k * query_count:
-        return hits
-    suspect = request.cutoffs == -np.inf if guesses is None else guesses > request.cutoffs
-    short = suspect & request.queries.defined & (np.bincount(hits.query, minlength=query_count) < request.k)
-    again = np.flatnonzero(short)
-    if not len(again):
-        return hits
-    exact = run(corpus, request.take(again))
-    hits = concatenate([hits.take(~short[hits.query]), exact._replace(query=again[exact.query])])
-    require_few_hits(len(hits.row), request.max_hits)
-    return hits.take(np.argsort(hits.query, kind="stable"))

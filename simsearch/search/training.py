@@ -13,7 +13,8 @@ from simsearch.options import finite_number
 from simsearch.progress import progress
 from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
-from simsearch.search.lists import DEPTH, SAMPLE_QUERIES, Evidence, Lists
+from simsearch.search.hits import Hits
+from simsearch.search.lists import DEPTH, SAMPLE_QUERIES, Evidence, ListedCorpus, Lists
 from simsearch.search.router import Router
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
@@ -52,7 +53,7 @@ def train(rows: Rows, recall: float, sample: Rows | None) -> Corpus:
         groups = np.full(len(rows), -1, np.int32)
         router, groups[rounds[-1]] = _cluster(rows.matrix, rounds, count, advance)
         groups[held_out] = _assign(router, rows.matrix, held_out, advance)
-        corpus = Corpus(rows, groups[firsts])
+        corpus = ListedCorpus(rows, groups[firsts], Lists(router.centroids, Evidence(*Hits.empty()), recall, len(rows)))
         if sample is None:
             evidence = _measure(corpus, router, rows.take(held_out), is_distinct, held_out)
         else:

@@ -15,7 +15,7 @@ WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 15, 16, 17, 33, 97, 384, 1023, 4096])
 
 
 def stored_scores(queries, corpus):
-    scores = true_scores(queries.matrix, corpus.matrix, corpus.metric)
+    scores = true_scores(queries.matrix, corpus.matrix, queries.metric)
     scores[~queries.defined] = scores[:, ~corpus.defined] = np.nan
     return scores
 
@@ -25,10 +25,10 @@ def problems(draw):
     width, random = draw(WIDTHS), np.random.default_rng(draw(st.integers(0, 2**32)))
     rows, query_count = draw(st.integers(1, 100 if width > 400 else 500)), draw(st.integers(1, 14))
     matrix = awkward(draw(st.sampled_from(KINDS)), rows + query_count, width, random)
-    metric = draw(st.sampled_from(["cosine", "dot"]))
+    metric, query_metric = draw(st.sampled_from([("cosine", "cosine"), ("dot", "dot"), ("cosine", "dot")]))
     return (
         rows_of(matrix[:rows], metric),
-        rows_of(matrix[random.integers(len(matrix), size=query_count)], metric),
+        rows_of(matrix[random.integers(len(matrix), size=query_count)], query_metric),
         random,
     )
 
@@ -49,7 +49,7 @@ def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
 @given(
     problems(),
     st.sampled_from([None, 1, 5]),
-    st.sets(st.sampled_from(["groups", "allowed", "floors", "ceilings", "skip", "before"])),
+    st.sets(st.sampled_from(["groups", "allowed", "floors", "ceilings", "skip", "after", "before"])),
 )
 def test_rules_leave_out_exactly_their_rows(problem, k, rules):
     corpus, queries, random = problem
@@ -73,6 +73,9 @@ def test_rules_leave_out_exactly_their_rows(problem, k, rules):
     if "skip" in rules:
         options["skip"] = np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)
         scores[numbers == options["skip"][:, None]] = np.nan
+    if "after" in rules:
+        options["after"] = random.integers(random.integers(-1, len(corpus)), len(corpus), len(queries))
+        scores[numbers <= options["after"][:, None]] = np.nan
     if "before" in rules:
         options["before"] = random.integers(0, len(corpus) + 1, len(queries))
         scores[numbers >= options["before"][:, None]] = np.nan
@@ -100,14 +103,16 @@ def test_threads_batches_and_shards_change_nothing(engine, kind):
     whole = search(arranged, queries, k=7, engine=engine)
     assert as_tuples(whole)[:21] == brute_force(stored_scores(queries.take(slice(3)), corpus), 7)
     with parallel.thread_limit(1):
-        assert as_tuples(search(arranged, queries, k=7)) == as_tuples(whole)
+        assert as_tuples(search(arranged, queries, k=7, engine=engine)) == as_tuples(whole)
     for count in (1, 40):
         assert (
             as_tuples(search(arranged, queries.take(slice(count)), k=7, engine=engine)) == as_tuples(whole)[: 7 * count]
         )
 
-    first = search(Corpus(corpus.take(slice(7_000))), queries, k=7)
-    rest = search(Corpus(corpus.take(slice(7_000, None))), queries, k=7, floors=first.kth_scores(len(queries), 7))
+    first = search(Corpus(corpus.take(slice(7_000))), queries, k=7, engine=engine)
+    rest = search(
+        Corpus(corpus.take(slice(7_000, None))), queries, k=7, engine=engine, floors=first.kth_scores(len(queries), 7)
+    )
     assert as_tuples(merge([rest._replace(row=rest.row + 7_000), first], len(queries), 7)) == as_tuples(whole)
 
 

@@ -12,13 +12,14 @@ from simsearch.kernels.selection import rescore
 from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, STOP_MEMBER, STOP_SLOT, Rules, every_pair
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, best, concatenate
+from simsearch.search.rows import Rows
 
 _PAIRS_AT_ONCE = 1 << 16
 
 
-class Task(NamedTuple):
+class Work(NamedTuple):
     corpus: Corpus
-    queries: Array
+    queries: Rows
     k: int | None
     cutoffs: Array  # the least score that can still be in each query's result; screens and merges both raise it
     rules: Rules  # `kernels.visits` describes these three
@@ -27,13 +28,13 @@ class Task(NamedTuple):
 
     def scored(self, candidates: Hits) -> Hits:
         """Turn upper bounds into exact scores, and keep the hits that can still be in the result."""
-        rows = self.corpus.rows
-        kept = rescore(*candidates, self.queries, rows.matrix, rows.metric == "cosine", self.cutoffs, self.rules)
+        matrices, cosine = (self.queries.matrix, self.corpus.rows.matrix), self.queries.metric == "cosine"
+        kept = rescore(*candidates, *matrices, cosine, self.cutoffs, self.rules)
         return candidates.take(slice(kept))
 
 
 # Yields batches of hits with exact scores. It may raise cut-offs, and leave out what is below one.
-Screen = Callable[[Task], Iterator[Hits]]
+Screen = Callable[[Work], Iterator[Hits]]
 
 
 def pair_counts(visits: Array) -> Array:
@@ -41,32 +42,32 @@ def pair_counts(visits: Array) -> Array:
     return counts
 
 
-def no_screen(task: Task) -> Iterator[Hits]:
+def no_screen(work: Work) -> Iterator[Hits]:
     """Score every pair."""
-    resume, capacity = (0, 0), min(len(task.members) * len(task.corpus.order), _PAIRS_AT_ONCE)
-    while resume[0] < len(task.visits):
+    resume, capacity = (0, 0), min(len(work.members) * len(work.corpus.order), _PAIRS_AT_ONCE)
+    while resume[0] < len(work.visits):
         found = Hits.empty(capacity)
-        count, resume = every_pair(*found, resume, task.visits, task.members, task.corpus.order, task.rules)
-        yield task.scored(found.take(slice(count)))
+        count, resume = every_pair(*found, resume, work.visits, work.members, work.corpus.order, work.rules)
+        yield work.scored(found.take(slice(count)))
 
 
-def int8_screen(task: Task) -> Iterator[Hits]:
-    corpus, queries, k, cutoffs, rules, visits, members = task
+def int8_screen(work: Work) -> Iterator[Hits]:
+    corpus, queries, k, cutoffs, rules, visits, members = work
     k = k or 0
     resume, walk = (0, 0), (visits, members, corpus.order)
-    matrix, cosine = corpus.rows.matrix, corpus.rows.metric == "cosine"
+    matrices, cosine = (queries.matrix, corpus.rows.matrix), queries.metric == "cosine"
     while resume[0] < len(visits):
         found = Hits.empty(scan.capacity(len(queries), k))
-        count, resume = scan.screen(*found, resume, walk, rules, *corpus.codes, queries, matrix, cosine, cutoffs, k)
+        count, resume = scan.screen(*found, resume, walk, rules, *corpus.codes, *matrices, cosine, cutoffs, k)
         yield found.take(slice(count))
 
 
-def finish(task: Task, screen: Screen, count_hits: Callable[[int], None]) -> Hits:
+def finish(work: Work, screen: Screen, count_hits: Callable[[int], None]) -> Hits:
     """Return each query's best. `count_hits` hears of each hit that is certain."""
-    query_count, k = len(task.queries), task.k
+    query_count, k = len(work.queries), work.k
     parts: list[Hits] = []
     held = counted = 0
-    for batch in screen(task):
+    for batch in screen(work):
         parallel.checkpoint()
         parts.append(batch)
         held += len(batch.row)
@@ -74,7 +75,7 @@ def finish(task: Task, screen: Screen, count_hits: Callable[[int], None]) -> Hit
             if len(parts) == 1 or held < 2 * counted:
                 continue
             parts = [best(concatenate(parts), query_count, k)]
-            np.maximum(task.cutoffs, parts[0].kth_scores(query_count, k), out=task.cutoffs)
+            np.maximum(work.cutoffs, parts[0].kth_scores(query_count, k), out=work.cutoffs)
             held = len(parts[0].row)
         count_hits(held - counted)
         counted = held

@@ -14,6 +14,7 @@ from .labeling.calibration.sampling import sample_pairs as sample_pairs
 from .labeling.fitting.fit import fit as fit
 from .labeling.mining.mine import mine_negatives as mine_negatives
 from .measures.base import Measure as Measure
+from .measures.inner_product import InnerProduct as InnerProduct
 from .measures.learned import Bilinear as Bilinear
 from .measures.learned import MultiHead as MultiHead
 from .measures.learned import Projection as Projection

@@ -7,6 +7,7 @@ import numpy as np
 
 from simsearch.errors import OptionError, require_choice
 from simsearch.kernels.jit import Array
+from simsearch.measures.inner_product import InnerProduct, Transform
 
 Activation: TypeAlias = str | Callable[[Array], Any] | None
 
@@ -28,6 +29,7 @@ _NAMED: dict[str, Callable[[Array], Any]] = {
     "relu": lambda x: np.maximum(x, 0.0),
     "gelu": _gelu,
 }
+_KEEP_ORDER = (None, "sigmoid", "tanh", "relu")  # GELU dips below zero, and a callable may do anything
 
 
 def checked_activation(activation: Activation) -> Activation:
@@ -54,3 +56,16 @@ def fill_activated(out: Array, activation: Activation, bias: float, fill_raw: Ca
         scores[defined] = activated
     with np.errstate(over="ignore", under="ignore"):
         out[:] = scores
+
+
+def activated_product(
+    first: Transform, second: Transform | None, activation: Activation, bias: float
+) -> InnerProduct | None:
+    """Return `activation(first(a) · second(b) + bias)` as an inner product, if the activation keeps the order."""
+
+    def finish(products: Array) -> Array:
+        scores = np.empty(len(products))
+        fill_activated(scores, activation, bias, lambda raw: np.copyto(raw, products))
+        return scores
+
+    return InnerProduct(first, second, finish=finish) if activation in _KEEP_ORDER else None

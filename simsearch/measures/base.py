@@ -10,6 +10,7 @@ import numpy as np
 from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.measures.evaluation import evaluate
+from simsearch.measures.inner_product import InnerProduct
 from simsearch.vectors.arrays import as_vectors
 from simsearch.vectors.base import (
     WORTH_A_THREAD_BYTES,
@@ -31,8 +32,14 @@ class Measure(ABC):
     vector_operands: ClassVar[tuple[str, ...]] = ("a", "b")
     labelled: ClassVar[bool] = False  # whether a label follows the vectors
     higher_is_closer: ClassVar[bool] = True
+    symmetric: ClassVar[bool] = False  # whether swapping the two vectors leaves the score unchanged
     takes_any_width: ClassVar[bool] = False  # whether it gives one number for any two vectors of one width
     undefined_together: ClassVar[bool] = False  # whether one NaN among a row's numbers means that all are NaN
+
+    def __init_subclass__(cls) -> None:
+        if "fill" in vars(cls):  # a new formula is not searched as its parent's was
+            for name in {"inner_product", "shortlist_measure", "symmetric"} - vars(cls).keys():
+                setattr(cls, name, vars(Measure)[name])
 
     @property
     def multiplications(self) -> int:
@@ -51,6 +58,21 @@ class Measure(ABC):
         Each operand is a C-contiguous matrix of any accepted dtype, with one row per score, or a single row to pair
         with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one boolean column.
         """
+
+    def inner_product(self, width: int) -> InnerProduct | None:
+        """Say how to search by this measure without scoring every pair.
+
+        Args:
+            width: The width of the first operand.
+
+        Returns:
+            The measure as an inner product, or None if it is not one.
+        """
+        return None
+
+    def shortlist_measure(self) -> "Measure | None":
+        """Return the measure that finds the rows to re-rank under `candidates=`; None for the cosine."""
+        return None
 
     def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
         """Return what to run in place of `fill` when that operand is a constant, given as a matrix of one row."""

@@ -13,9 +13,10 @@ from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.operands import Operand, as_operand
 from simsearch.kernels.product import aligned
-from simsearch.measures.activations import Activation, checked_activation, fill_activated
+from simsearch.measures.activations import Activation, activated_product, checked_activation, fill_activated
 from simsearch.measures.base import Measure, require_widths
 from simsearch.measures.evaluation import takes_picked
+from simsearch.measures.inner_product import InnerProduct
 from simsearch.measures.linear import AnglePreservingMap, LinearMap, fill_mapped, keep
 from simsearch.measures.operations import Project
 from simsearch.measures.plain import Cosine, Dot
@@ -78,6 +79,9 @@ class Bilinear(Learned):
 
         fill_activated(out, self.activation, self.bias, fill_raw)
 
+    def inner_product(self, width: int) -> InnerProduct | None:
+        return activated_product(self._maps[0].in_float64, None, self.activation, self.bias)
+
     def with_constant(self, position: int, vector: Array) -> Callable[..., None]:
         mapped = self._maps[position].in_float64(vector)
         folded = aligned(mapped.shape, mapped.dtype)  # every row reads it
@@ -135,6 +139,17 @@ class Trilinear(Learned):
         a, b = map(as_operand, operands)
         fill_activated(out, self.activation, self.bias, lambda raw: scores.trilinear(raw[None], a, b, self._thirds))
 
+    def inner_product(self, width: int) -> InnerProduct | None:
+        of_x, of_y, of_both = self._thirds
+
+        def first(x: Array) -> Array:
+            return np.column_stack([x * of_both + of_y, (x * of_x).sum(axis=1)])
+
+        def second(y: Array) -> Array:
+            return np.column_stack([y, np.ones(len(y), y.dtype)])
+
+        return activated_product(first, second, self.activation, self.bias)
+
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Projection(Learned):
@@ -189,6 +204,10 @@ class Projection(Learned):
 
     def fill(self, out: Array, *operands: Array) -> None:
         fill_mapped(out, operands, [self._map] * 2, _COSINE.fill, out.dtype)
+
+    def inner_product(self, width: int) -> InnerProduct:
+        is_linear = self.bias is None or not self.bias.any()
+        return InnerProduct(self.project, self.project, "cosine", ignores_length=is_linear)
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)

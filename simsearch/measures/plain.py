@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from simsearch.kernels.jit import Array
 from simsearch.kernels.operands import Operand, as_operand
 from simsearch.measures.base import Measure
 from simsearch.measures.evaluation import takes_picked
+from simsearch.measures.inner_product import InnerProduct
 from simsearch.options import finite_number
 
 
@@ -28,6 +30,9 @@ class Cosine(_Plain):
     @takes_picked
     def fill(self, out: Array, *operands: Operand) -> None:
         scores.cosine(out[None], *map(as_operand, operands))
+
+    def inner_product(self, width: int) -> InnerProduct:
+        return InnerProduct(metric="cosine", ignores_length=True)
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,18 @@ class Dot(_Plain):
     @takes_picked
     def fill(self, out: Array, *operands: Operand) -> None:
         a, b = map(as_operand, operands)
-        factor = 1 / math.sqrt(a.shape[1]) if self.scale is True else 1.0 if self.scale is False else self.scale
-        scores.dot(out[None], a, b, factor)
+        scores.dot(out[None], a, b, self._factor(a.shape[1]))
+
+    def _factor(self, width: int) -> float:
+        return 1 / math.sqrt(width) if self.scale is True else 1.0 if self.scale is False else self.scale
+
+    def inner_product(self, width: int) -> InnerProduct:
+        factor = np.float64(self._factor(width))
+        signed = None if factor > 0 else partial(np.multiply, np.sign(factor))
+        return InnerProduct(first=signed, finish=None if factor == 1 else partial(np.multiply, abs(factor)))
+
+    def shortlist_measure(self) -> Measure:
+        return Dot()
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,12 @@ class Euclidean(_Plain):
     def fill(self, out: Array, *operands: Operand) -> None:
         scores.euclidean(out[None], *map(as_operand, operands))
 
+    def inner_product(self, width: int) -> InnerProduct:
+        return InnerProduct(metric="euclidean")
+
+    def shortlist_measure(self) -> Measure:
+        return self
+
 
 @dataclass(frozen=True)
 class Manhattan(_Plain):
@@ -81,7 +102,11 @@ class Manhattan(_Plain):
     """
 
     higher_is_closer = False
+    symmetric = True
 
     @takes_picked
     def fill(self, out: Array, *operands: Operand) -> None:
         scores.manhattan(out[None], *map(as_operand, operands))
+
+    def shortlist_measure(self) -> Measure:
+        return Euclidean()

@@ -8,6 +8,7 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.errors import DataError, LimitError, SchemaError, require_choice
+from simsearch.kernels.checksums import NO_CHECKSUMS, check_rows
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
@@ -20,12 +21,27 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Rows:
-    __slots__ = ("defined", "matrix", "metric", "width")
+    """Float32 vectors: of unit length under cosine, and zeros where undefined.
+
+    Those of a mapped index are checked for damage as they are read. `take` checks just its rows, and `matrix` checks
+    them all once. Code that scores a few rows reads `unchecked`, and passes each to `check` or `require_intact`.
+    """
+
+    __slots__ = ("checksums", "defined", "metric", "unchecked", "width")
 
     def __init__(self, matrix: Array, defined: Array, metric: Metric) -> None:
-        self.matrix = frozen(matrix)  # float32, of unit length under cosine, and zeros where undefined
+        self.unchecked, self.checksums = frozen(matrix), NO_CHECKSUMS
         self.defined, self.metric = frozen(defined), metric
         self.width: int = matrix.shape[1]  # 0 if nothing has told it yet
+
+    @property
+    def matrix(self) -> Array:
+        return self.unchecked
+
+    def check(self, rows: Array) -> None:
+        """Raise `StorageError` if one of these rows of `unchecked` is damaged."""
+        if len(self.checksums):
+            check_rows(self.unchecked, self.checksums, rows)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Rows, (self.matrix, self.defined, self.metric)

@@ -1,3 +1,4 @@
+import errno
 import os
 import stat
 import subprocess
@@ -5,7 +6,7 @@ import sys
 
 import pytest
 
-from simsearch.atomic import replacing
+from simsearch.atomic import part_beside, replacing
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
@@ -29,17 +30,54 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path, error
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_a_killed_write_leaves_the_earlier_file(tmp_path):
-    write(tmp_path / "f", "earlier")
-    script = """
-import os, sys
-from simsearch.atomic import replacing
-with replacing(sys.argv[1]) as aside:
-    aside.write_text("later")
-    os._exit(9)
+WRITER = """
+import sys
+from simsearch.atomic import part_beside, replacing
+with replacing(sys.argv[1]) as file, part_beside(sys.argv[1]) as folder:
+    file.write_text("theirs")
+    (folder / "inner").mkdir(parents=True)
+    print(flush=True)
+    sys.stdin.read()
 """
-    assert subprocess.run([sys.executable, "-c", script, tmp_path / "f"]).returncode == 9
+
+
+def started_writer(path):
+    writer = subprocess.Popen([sys.executable, "-c", WRITER, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert writer.stdout.readline()
+    return writer
+
+
+def test_a_killed_write_leaves_the_earlier_file_and_the_next_write_clears_up(tmp_path):
+    write(tmp_path / "f", "earlier")
+    (tmp_path / ".f.mine.part").write_text("somebody else's")
+    with started_writer(tmp_path / "f") as writer:
+        writer.kill()
     assert (tmp_path / "f").read_text() == "earlier"
+    assert len(os.listdir(tmp_path)) > 2
+    write(tmp_path / "f", "later")
+    assert sorted(os.listdir(tmp_path)) == [".f.mine.part", "f"]
+
+
+def test_the_part_of_a_live_writer_is_left_alone(tmp_path):
+    with started_writer(tmp_path / "f") as writer, part_beside(tmp_path / "f") as ours:
+        ours.write_text("in this process")
+        write(tmp_path / "f", "meanwhile")
+        assert ours.exists()
+    assert writer.returncode == 0
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_a_file_system_without_a_flush_is_written_to_but_a_failed_flush_is_an_error(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        raise OSError(answer, os.strerror(answer))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    answer = errno.EINVAL
+    write(tmp_path / "f", "earlier")
+    answer = errno.EIO
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        write(tmp_path / "f", "later")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
 @posix

@@ -88,15 +88,45 @@ def test_the_thresholds_are_those_of_plain_binomial_tests(size):
     assert (score[truth] <= labeler.non_match).sum() == binom.ppf(0.1, truth.sum(), 0.02) - 1
 
 
-def test_testing_stops_at_the_first_failure():
+def test_a_run_of_tests_stops_at_its_first_failure():
     frame = ranked([1] * 200 + [0] * 20 + [1] * 2_000 + [0] * 500)
-    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0), frame).count(True) == 200
+    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0, start=45), frame).count(True) == 200
 
 
-def test_a_later_start_gets_past_stray_labels_at_the_top():
-    frame = ranked([0] + [1] * 400 + [0] * 500)
-    assert ss.calibrate(frame, precision=0.95, holdout=0).match is None
-    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0, start=150), frame).count(True) == 401
+@pytest.mark.parametrize("holdout", [0, 0.25])
+@pytest.mark.parametrize(("precision", "stray"), [(0.8, 5), (0.8, 0), (0.9, 20), (0.95, 0), (0.95, 50)])
+@pytest.mark.parametrize("matches", [1_000, 400])
+def test_a_stray_label_near_the_top_does_not_hide_the_threshold(matches, precision, stray, holdout):
+    frame = ranked([row < matches and row != stray for row in range(1_000)])
+    labels = labels_of(ss.calibrate(frame, precision=precision, holdout=holdout), frame)
+    assert labels.count(True) in range(matches - 5, matches + 1)
+
+
+def test_rare_matches_need_no_tuning_either():
+    frame = ranked([1] * 130 + [0] * 100_000)
+    assert labels_of(ss.calibrate(frame, precision=0.95, holdout=0), frame).count(True) == 130
+
+
+def test_a_match_without_a_score_counts_against_recall():
+    frame = pl.DataFrame({"score": [0.9, 0.1, None], "label": [1, 0, 1]})
+    labeler = ss.Labeler.from_thresholds(0.5)
+    report = labeler.evaluate(frame)
+    assert (report.pairs, report.matches, report.precision, report.recall, report.missed) == (3, 2, 1, 0.5, 0)
+    assert (report.f1, report.average_precision, report.review_share) == (2 / 3, 0.5, 1 / 3)
+    assert max(report.curves.recall) == 0.5
+    assert labeler.evaluate(frame[2:]).recall == 0
+    assert ss.calibrate(frame, holdout=frame).report.recall == 0.5
+
+    half_unscored = pl.concat([scored(gap=20), scored(seed=1).with_columns(score=pl.lit(None, pl.Float32))])
+    assert ss.calibrate(half_unscored).report.recall == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_title_says_which_matches_are_covered():
+    frame = pl.DataFrame({"score": [0.9, 0.1, None], "label": [1, 0, 1]})
+    labeler = ss.Labeler.from_thresholds(0.5)
+    for pairs, scope in ((frame[:2], "among the candidates only"), (frame, "counting 1 unscored match as not found")):
+        assert scope in str(labeler.evaluate(pairs)).splitlines()[0]
+        assert scope in labeler.plot(pairs).hconcat[1].title.text
 
 
 def test_cleanly_parted_pairs_are_all_labelled_rightly():
@@ -114,7 +144,7 @@ def test_a_side_without_support_labels_nothing_and_says_why():
     weak = scored(gap=0.3)
     labeler = ss.calibrate(weak, precision=0.95)
     assert set(labels_of(labeler, weak)) == {None, False}
-    assert "No automatic matches: the closest 45 pairs hold" in str(labeler)
+    assert "No automatic matches: the closest 51 pairs hold" in str(labeler)
 
     tied = pl.DataFrame({"score": 1.0, "label": [1, 0] * 200})
     assert set(labels_of(ss.calibrate(tied, precision=0.95), tied)) == {None}
@@ -136,8 +166,9 @@ def test_any_table_and_label_convention_give_one_result(caplog):
     frame = scored(300)
     extra = pl.DataFrame({"score": [None, np.nan, np.inf, 9.0], "label": [False, False, False, None]}, frame.schema)
     signed = frame.with_columns(label=pl.col("label") * 2 - 1.0)
-    for table in (frame.lazy(), frame.to_arrow(), signed, pl.concat([extra, frame])):
+    for table in (frame.lazy(), frame.to_arrow(), signed):
         assert ss.calibrate(table) == ss.calibrate(frame)
+    assert ss.calibrate(pl.concat([extra, frame]), holdout=0) == ss.calibrate(frame, holdout=0)
     assert [record.undefined_rows for record in caplog.records] == [3]
 
 
@@ -248,6 +279,28 @@ def test_draws_are_seeded_disjoint_and_the_same_for_a_lazy_frame():
     assert ss.sample_pairs(frame.lazy(), 50, skip=20, seed=3).equals(whole[20:70])
     assert not ss.sample_pairs(frame, 500, seed=4).equals(whole)
     assert ss.sample_pairs(frame.clear(), 5).equals(frame.clear())
+
+
+@pytest.mark.parametrize("through_csv", [False, True])
+def test_an_excluded_draw_is_not_drawn_again_after_sorting_and_scoring(tmp_path, through_csv):
+    random = np.random.default_rng(0)
+    shop = pl.Series(["a", None, "c"] * 400, dtype=pl.Categorical)
+    pairs = {"sku": np.arange(1_200) // 4, "^sku_right$": ["007", "7", "x", "y"] * 300}
+    frame = pl.DataFrame({**pairs, "shop": shop, "score": random.random(1_200), "rank": 1})
+    first = ss.sample_pairs(frame, 500).with_columns(label=True)
+    first.write_csv(tmp_path / "first.csv")
+    again = frame.with_columns(score=random.random(1_200), rank=2).sort("score")
+    second = ss.sample_pairs(again, 1_000, exclude=tmp_path / "first.csv" if through_csv else first)
+    assert sorted(row[:2] for row in first.rows() + second.rows()) == sorted(row[:2] for row in frame.rows())
+
+
+def test_an_exclusion_that_cannot_work_is_refused():
+    frame = pl.DataFrame({"id": range(9), "round": 1, "score": 0.5})
+    assert len(ss.sample_pairs(frame, 9, exclude=frame.clear())) == 9
+    with pytest.raises(ss.SchemaError, match="shares no id"):
+        ss.sample_pairs(frame, 3, exclude=frame.select("score"))
+    with pytest.raises(ss.DataError, match=r"'id', 'round'.*only its id columns"):
+        ss.sample_pairs(frame, 3, exclude=frame[:3].with_columns(round=2))
 
 
 def test_every_candidate_is_as_likely_to_be_drawn_first():

@@ -42,9 +42,10 @@ class Population:
         (Population(0.02, 3.2), 10_000, 0.0),
         (Population(0.2, 4, step=0.5), 2_000, 0.9),
         (Population(0.5, 6, stray=0.054), 2_000, 0.0),  # no threshold reaches 0.95, and nearly all come close
+        (Population(0.5, 6, stray=0.03), 2_000, 0.5),  # stray labels at every depth
         (Population(0.5, 7), 400, 0.9),  # one threshold serves both sides
     ],
-    ids=["30% match", "2% match", "2% match, weak score", "ties", "just short everywhere", "far apart"],
+    ids=["30% match", "2% match", "2% match, weak score", "ties", "just short everywhere", "strays", "far apart"],
 )
 def test_each_guarantee_fails_at_most_one_time_in_ten(population, size, least_labelling):
     labelers = [ss.calibrate(population.draw(size, seed), precision=0.95, seed=seed) for seed in range(RUNS)]

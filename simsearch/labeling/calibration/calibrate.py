@@ -37,24 +37,34 @@ def calibrate(
     start: int | None = None,
     seed: int = 0,
 ) -> Labeler:
-    """Choose thresholds from scored, labelled pairs. Unlabelled pairs and undefined scores are left out.
+    """Choose thresholds from scored, labelled pairs.
 
     Without `precision`, one threshold gives the best F1. With it there are two, and what lies between is left for
     review. The guarantees hold for pairs drawn like these (see `sample_pairs`), if `fit` did not see these.
     A side that the data cannot support labels nothing, and `labeler.report` says why.
 
     Args:
-        precision: The least share of automatic matches that are true matches.
-        max_missed: The greatest share of true matches that become automatic non-matches; 0.05 by default.
+        scored: The pairs, as a table or a path. Unlabelled pairs are left out. A pair whose score is null, NaN or
+            infinite plays no part in the choice, and counts in the report as one that got no label.
+        score: The column of scores.
+        label: The column of labels: 1 or true for a match; 0, -1 or false for a non-match; null for unlabelled.
+        precision: The least share of automatic matches that are true matches. None chooses the best F1 instead.
+        max_missed: The greatest share of true matches that become automatic non-matches; None means 0.05.
+            It needs `precision`.
         confidence: The chance that a guarantee holds, for each of the two.
-        higher_is_closer: False if the score is a distance.
+        higher_is_closer: False if the score is a distance. Scores that plainly run the other way are an error.
         holdout: The share of the pairs that is kept back for the report, or another table to report on.
-        start: How many of the closest pairs the first test of precision takes. Choose it before seeing the labels.
+        start: Test precision from this many of the closest pairs only. None tests from several depths, and needs no
+            tuning. A number voids the guarantee unless it is chosen before the labels are seen.
         seed: Decides which pairs are kept back.
 
-    >>> import polars as pl
-    >>> calibrate(pl.DataFrame({"score": [1.0, 0.75, 0.25, 0.0], "label": [1, 1, 0, 0]}), holdout=0)
-    Labeler(match=0.5, non_match=0.5, higher_is_closer=True)
+    Returns:
+        A `Labeler` with the thresholds and a report.
+
+    Examples:
+        >>> import polars as pl
+        >>> calibrate(pl.DataFrame({"score": [1.0, 0.75, 0.25, 0.0], "label": [1, 1, 0, 0]}), holdout=0)
+        Labeler(match=0.5, non_match=0.5, higher_is_closer=True)
     """
     risk = 1 - _fraction("confidence", confidence)
     if precision is None and (max_missed is not None or start is not None):
@@ -66,7 +76,7 @@ def calibrate(
 
     if (share := held_share(holdout)) is not None:
         # The bounds need a split that ignores the labels. Best F1 does better with each label split evenly.
-        held = hold_out(pairs.similar if precision is None else np.zeros(len(pairs), bool), share, seed)
+        held = hold_out(pairs.labels if precision is None else np.zeros_like(pairs.labels), share, seed)
         choosing, testing = pairs.take(~held), pairs.take(held)
     else:
         choosing, testing = pairs, ScoredPairs.read(holdout, score, label, higher_is_closer=higher_is_closer)

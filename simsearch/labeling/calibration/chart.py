@@ -50,7 +50,7 @@ def _precision_recall(report: Report, curves: Curves) -> alt.LayerChart:
         chosen = alt.Chart({"values": [{"recall": report.recall, "precision": report.precision}]})
         layers.append(chosen.mark_circle(color=INK, size=90, opacity=1).encode(*axes))
         remarks.append(f"dot: automatic matches, precision {report.precision:.3f}, recall {report.recall:.3f}")
-    title = alt.Title("Precision and recall", subtitle=remarks, anchor="start", frame="group")
+    title = alt.Title(f"Precision and recall, {report.scope}", subtitle=remarks, anchor="start", frame="group")
     return alt.LayerChart(layer=layers, width=HEIGHT, height=HEIGHT, title=title)
 
 

@@ -23,18 +23,43 @@ class Curves:
 
 @dataclass(frozen=True)
 class Report:
-    """Figures on pairs that did not choose the thresholds. One that those pairs cannot give is None."""
+    """How well a labeler does on pairs whose labels are known. A figure that those pairs cannot give is None.
+
+    Attributes:
+        pairs: The number of labelled pairs.
+        matches: How many of them truly match.
+        precision: The share of automatic matches that are true matches.
+        recall: The share of true matches that are labelled true. One that is left for review, or has no score, is not.
+        f1: The harmonic mean of precision and recall.
+        average_precision: How well the score itself ranks the pairs, whatever the thresholds.
+        missed: The share of true matches that are labelled false.
+        review_share: The share of pairs that get no label.
+        notes: What is guaranteed, or why a side labels nothing.
+        curves: What `Labeler.plot` draws.
+    """
 
     pairs: int
     matches: int
-    precision: float | None  # of the automatic matches
-    recall: float | None  # the share of true matches that are labelled true; one left for review is not
+    precision: float | None
+    recall: float | None
     f1: float | None
-    average_precision: float | None  # of the score itself, whatever the thresholds
-    missed: float | None  # the share of true matches that are labelled false
+    average_precision: float | None
+    missed: float | None
     review_share: float | None
-    notes: tuple[str, ...] = ()  # what is guaranteed, or why a side labels nothing
+    notes: tuple[str, ...] = ()
     curves: Curves | None = field(default=None, repr=False)
+
+    @property
+    def unscored_matches(self) -> int:
+        """How many true matches have no score, such as those that were never candidates."""
+        return self.matches - (sum(self.curves.matches) if self.curves else 0)
+
+    @property
+    def scope(self) -> str:
+        """Which true matches the figures cover, in the words of the report's and the chart's title."""
+        if count := self.unscored_matches:
+            return f"counting {count:,} unscored match{'es' * (count != 1)} as not found"
+        return "among the candidates only"
 
     def __str__(self) -> str:
         figures = {
@@ -46,7 +71,8 @@ class Report:
             "left for review": self.review_share,
         }
         lines = [f"  {name:<18}{'n/a' if value is None else f'{value:.3f}'}" for name, value in figures.items()]
-        heading = f"On {self.pairs:,} held-out pairs, of which {self.matches:,} match:"
+        kind = "held-out pairs" if self.notes else "pairs"  # only `calibrate` writes notes
+        heading = f"On {self.pairs:,} {kind}, of which {self.matches:,} match ({self.scope}):"
         return "\n".join([*self.notes, *([heading, *lines] if self.pairs else ["No pairs were held out to test on."])])
 
 
@@ -66,7 +92,7 @@ def _curves(pairs: ScoredPairs, scores: Array) -> Curves:
         edges.tolist(),
         np.histogram(scores[pairs.similar], edges)[0].tolist(),
         np.histogram(scores[~pairs.similar], edges)[0].tolist(),
-        (pairs.found[counts] / max(1, pairs.matches)).tolist(),
+        (pairs.found[counts] / max(1, pairs.labels.sum())).tolist(),
         (pairs.found[counts] / counts).tolist(),
     )
 
@@ -74,14 +100,15 @@ def _curves(pairs: ScoredPairs, scores: Array) -> Curves:
 def make_report(pairs: ScoredPairs, scores: Array, accepted: Array, rejected: Array) -> Report:
     """`scores` are the pairs' own, and the masks say which of them were labelled true and false."""
     accepted_count, right = int(accepted.sum()), int(pairs.similar[accepted].sum())
+    size, matches = len(pairs.labels), int(pairs.labels.sum())
     return Report(
-        pairs=len(pairs),
-        matches=pairs.matches,
+        pairs=size,
+        matches=matches,
         precision=_share(right, accepted_count),
-        recall=_share(right, pairs.matches),
-        f1=_share(2 * right, accepted_count + pairs.matches),
+        recall=_share(right, matches),
+        f1=_share(2 * right, accepted_count + matches),
         average_precision=pairs.average_precision(),
-        missed=_share(int(pairs.similar[rejected].sum()), pairs.matches),
-        review_share=_share(len(pairs) - accepted_count - int(rejected.sum()), len(pairs)),
+        missed=_share(int(pairs.similar[rejected].sum()), matches),
+        review_share=_share(size - accepted_count - int(rejected.sum()), size),
         curves=_curves(pairs, scores.astype(np.float64)) if len(pairs) else None,
     )

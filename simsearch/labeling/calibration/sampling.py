@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError
+from simsearch.errors import DataError, OptionError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
 from simsearch.tables.labelled import as_table
+
+# These describe a pair without identifying it, and change when pairs are scored or labelled again.
+_CHANGING_COLUMNS = ("score", "rank", "label")
 
 
 def _generator(seed: int) -> np.random.Generator:
@@ -42,20 +45,59 @@ def _shuffled(count: int, stop: int, seed: int) -> Array:
     return np.array(order, np.int64)
 
 
-def sample_pairs(candidates: Any, n: int, *, skip: int = 0, seed: int = 0) -> pl.DataFrame:
-    """Draw `n` candidates for people to label, each with the same chance, as `calibrate`'s guarantees require.
+def _without(candidates: pl.LazyFrame, earlier: pl.LazyFrame) -> pl.LazyFrame:
+    """Drop the candidates that are in an earlier draw, which may have come back from a spreadsheet as text."""
+    earlier_names = earlier.collect_schema().names()
+    keys = {
+        name: pl.String() if dtype in (pl.Categorical, pl.Enum) else dtype
+        for name, dtype in candidates.collect_schema().items()
+        if name in earlier_names and name not in _CHANGING_COLUMNS and _can_identify(dtype)
+    }
+    if not keys:
+        raise SchemaError("exclude shares no id or text column with the candidates; keep the ids in both tables")
+    key = pl.struct(pl.selectors.by_name(name).cast(dtype, strict=False) for name, dtype in keys.items())
+    drawn = earlier.select(key).collect().to_series()
+    was_drawn = key.is_in(drawn.implode())
+    if len(drawn) and not candidates.select(was_drawn.any()).collect().item():
+        raise DataError(
+            f"no row of exclude is among the candidates, judging by the columns {', '.join(map(repr, keys))}; "
+            "if some of these have changed, pass only its id columns"
+        )
+    return candidates.filter(~was_drawn)
 
-    A seed shuffles the rows one way, and the result is `n` rows of that order after the first `skip`, or as many as
-    are left. So `skip` gives a further draw that shares no row with the earlier ones: one for `fit`, one for
-    `calibrate`. Of a lazy frame only the drawn rows are kept in memory; its row order must be repeatable.
 
-    >>> candidates = pl.DataFrame({"id_a": range(100)})
-    >>> first, second = sample_pairs(candidates, 60), sample_pairs(candidates, 60, skip=60)
-    >>> len(first), len(second), first["id_a"].is_in(second["id_a"].implode()).any()
-    (60, 40, False)
+def _can_identify(dtype: pl.DataType) -> bool:
+    return dtype.is_integer() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Binary)
+
+
+def sample_pairs(candidates: Any, n: int, *, exclude: Any = None, skip: int = 0, seed: int = 0) -> pl.DataFrame:
+    """Draw candidates for people to label, each with the same chance, as `calibrate`'s guarantees require.
+
+    Args:
+        candidates: The pairs, as a table or a path. Of a lazy frame only the drawn rows are kept in memory, and its
+            row order must be repeatable.
+        n: How many pairs to draw. If fewer are left, all of them are drawn.
+        exclude: Pairs that must not be drawn, such as an earlier draw; None allows all. The candidates may have been
+            sorted or scored again since. A pair is recognised by the integer and text columns that both tables have,
+            other than `score`, `rank` and `label`.
+        skip: Leave out this many pairs from the start of the draw, to read one long draw in pages. That takes the
+            same rows in the same order each time; `exclude` does not.
+        seed: Decides the draw.
+
+    Returns:
+        The drawn rows in random order, so a draw that is labelled from the top and left unfinished is still fair.
+
+    Examples:
+        >>> candidates = pl.DataFrame({"id_a": range(100), "id_b": range(100, 200)})
+        >>> first = sample_pairs(candidates, 60)
+        >>> second = sample_pairs(candidates.reverse(), 60, exclude=first)
+        >>> len(second), len(second.join(first, on="id_a"))
+        (40, 0)
     """
     n, skip = whole_number("n", n, least=0), whole_number("skip", skip, least=0)
     frame = as_table(candidates)
+    if exclude is not None:
+        frame = _without(frame.lazy(), as_table(exclude).lazy())
     if isinstance(frame, pl.DataFrame):
         return frame[_shuffled(frame.height, skip + n, seed)[skip:]]
     drawn = _shuffled(frame.select(pl.len()).collect().item(), skip + n, seed)[skip:]

@@ -1,6 +1,6 @@
 """Scored, labelled pairs, ranked from the closest to the furthest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,8 @@ class ScoredPairs:
 
     closeness: Array  # in the column's own precision, so that thresholds compare as they do in Polars
     similar: Array
+    # The labels of the pairs whose score is undefined. They choose no threshold, but a report counts them.
+    unscored: Array = field(default_factory=lambda: np.zeros(0, bool))
 
     @classmethod
     def ranked(cls, closeness: Array, similar: Array) -> "ScoredPairs":
@@ -38,7 +40,7 @@ class ScoredPairs:
 
     @classmethod
     def read(cls, data: Any, score: str, label: str, *, higher_is_closer: bool) -> "ScoredPairs":
-        """Leave out unlabelled pairs, and those whose score is undefined."""
+        """Read two columns of a table, leaving out unlabelled pairs."""
         frame = read_columns(data, {score: as_numbers, label: as_labels})
         column = frame[score]
         require_scores(score, column.dtype)
@@ -46,14 +48,21 @@ class ScoredPairs:
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         usable = labelled & np.isfinite(scores)
         report_undefined(f"column {score!r}", int(labelled.sum() - usable.sum()))
-        return cls.ranked((scores if higher_is_closer else -scores)[usable], similar[usable])
+        pairs = cls.ranked((scores if higher_is_closer else -scores)[usable], similar[usable])
+        return cls(pairs.closeness, pairs.similar, np.sort(similar[labelled & ~usable]))
 
     def __len__(self) -> int:
         return len(self.closeness)
 
     def take(self, mask: Array) -> "ScoredPairs":
-        rows = np.flatnonzero(mask)
-        return ScoredPairs(self.closeness[rows], self.similar[rows])
+        """Return the pairs chosen by a mask over `labels`."""
+        rows = np.flatnonzero(mask[: len(self)])
+        return ScoredPairs(self.closeness[rows], self.similar[rows], self.unscored[mask[len(self) :]])
+
+    @cached_property
+    def labels(self) -> Array:
+        """The labels of the scored pairs, then those of the unscored."""
+        return np.concatenate([self.similar, self.unscored])
 
     @cached_property
     def matches(self) -> int:
@@ -74,7 +83,7 @@ class ScoredPairs:
         return scores
 
     def average_precision(self) -> float | None:
-        if not self.matches:
+        if not (all_matches := self.labels.sum()):
             return None
         found = self.found[self.cuts]
-        return float(np.diff(found, prepend=0) @ (found / self.cuts) / self.matches)
+        return float(np.diff(found, prepend=0) @ (found / self.cuts) / all_matches)

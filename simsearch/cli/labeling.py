@@ -65,11 +65,14 @@ def sample(
     run: "Run",
     file: File,
     n: Annotated[int, Option("-n", "--n", metavar="N", help="How many pairs to draw.")],
-    skip: Annotated[int, _number("Pass over an earlier draw of this many, with the same seed.", "N")] = 0,
+    exclude: Annotated[str | None, Option(metavar="FILE", help="An earlier draw, whose pairs are left out.")] = None,
+    skip: Annotated[int, _number("Leave out this many from the start of the draw.", "N")] = 0,
     seed: Seed = 0,
 ) -> None:
     """Draw candidate pairs at random, for people to label."""
-    run.deliver(ss.sample_pairs(run.read(file).lazy(), n, skip=skip, seed=seed))
+    candidates = run.read(file).lazy()
+    earlier = None if exclude is None else run.read(exclude).lazy()
+    run.deliver(ss.sample_pairs(candidates, n, exclude=earlier, skip=skip, seed=seed))
 
 
 @command(commands, "calibrate scored.parquet --precision 0.95 --plot chart.png -o labeler.json", READING)

@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
 
-from simsearch.atomic import flush_to_disk
+from simsearch.atomic import flush_to_disk, part_beside
 from simsearch.errors import OptionError
 from simsearch.tables import store
 from simsearch.tables.paths import PathLike, is_url
@@ -53,8 +52,7 @@ class Output:
             write(map(_read_part, parts), self.path)
             return
         target = Path(self.path).resolve()
-        with tempfile.TemporaryDirectory(prefix=f".{target.name[:100]}.", dir=target.parent) as temporary:
-            aside = Path(temporary, "result")
+        with part_beside(target) as aside:
             aside.mkdir()
             for number, part in enumerate(parts):
                 _link_or_copy(part, aside / f"part-{number:08}.parquet")

@@ -218,6 +218,8 @@ def test_label_by_thresholds_on_distances(cli):
 def test_sample(cli):
     first, rest = (cli(f"sample pairs.csv {options}").column("ID") for options in ("-n 2", "-n 2 --skip 2"))
     assert (len(first), sorted(first + rest)) == (2, ["007", "7", "8"])
+    cli("sample pairs.csv -n 2 -o first.csv")
+    assert cli("sample pairs.csv -n 2 --seed 1 --exclude first.csv").column("ID") == rest
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,12 @@ MEASURES = {
 
 def open_measure(name: str, **settings: Any) -> "ss.Measure":
     """Return the measure of that name, or the one saved at that path."""
-    from simsearch.measures.stored import Learned
+    from simsearch.measures.learned import load_measure
 
     known = MEASURES.get(name.lower().replace("-", "_"))
     if known is None and not os.path.exists(os.path.expanduser(name)):
         raise OptionError(f"measure must be one of {', '.join(MEASURES)}, or a file that fit saved; found {name!r}")
-    make = getattr(ss, known) if known else lambda: Learned.load(name)
+    make = getattr(ss, known) if known else lambda: load_measure(name)
     for setting in settings.keys() - inspect.signature(make).parameters.keys():
         raise OptionError(f"--{setting} does not apply to --measure {name}")
     measure: ss.Measure = make(**settings)

@@ -7,9 +7,8 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from simsearch.errors import OptionError
-from simsearch.expr import operations
+from simsearch.expr.measures import as_column, mean, normalize, score
 from simsearch.expr.parse import parse
-from simsearch.expr.score import as_column, score
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.learned import Projection
@@ -121,7 +120,7 @@ class SimNamespace:
         >>> pl.DataFrame({"a": [[0, 4], [0, 0]]}).select(pl.col("a").sim.normalize()).to_series().to_list()
         [[0.0, 1.0], None]
         """
-        return operations.normalize(as_column(self._vectors))
+        return normalize(as_column(self._vectors))
 
     def project(self, weight: ArrayLike | Projection, bias: ArrayLike | None = None) -> pl.Expr:
         """a @ weight + bias, as an Array. `weight` has shape (width, projected width), or is a `Projection`.
@@ -142,7 +141,7 @@ class SimNamespace:
         >>> df.group_by("g", maintain_order=True).agg(pl.col("a").sim.mean())["a"].to_list()
         [[1.0, 3.0], None]
         """
-        return operations.mean(as_column(self._vectors))
+        return mean(as_column(self._vectors))
 
     def nearest(
         self, index: "Index", k: int | None = None, *, threshold: float | None = None, where: pl.Expr | None = None

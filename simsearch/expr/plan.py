@@ -1,5 +1,8 @@
 """How a function of columns becomes a Polars expression whose schema is known when the query is planned."""
 
+import atexit
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -8,7 +11,6 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from simsearch.expr.exiting import running_batch
 from simsearch.vectors.arrow import no_vectors
 
 # Takes one batch of each input; returns a Series or anything that exports an Arrow array.
@@ -17,6 +19,40 @@ BatchFunction = Callable[[Sequence[pl.Series]], Any]
 Planner = Callable[[list[tuple[str, pl.DataType]]], tuple[BatchFunction, pl.DataType]]
 # Takes the inputs, and each one's name and dtype. Must pickle.
 Builder = Callable[[list[pl.Expr], list[tuple[str, pl.DataType]]], pl.Expr]
+
+_QUIET_SECONDS, _MOST_SECONDS = 0.1, 30.0
+
+
+class _RunningBatches:
+    """Keeps the interpreter alive while Polars' threads are inside our functions.
+
+    A streaming query that fails returns before its other batches end. Were Python to exit meanwhile, those threads
+    would abort the process, in place of the usual traceback and exit status.
+    """
+
+    def __init__(self) -> None:
+        self._threads: set[int] = set()
+        self._may_have_strays = False
+        self._last_end = 0.0
+
+    def __enter__(self) -> None:
+        self._threads.add(threading.get_ident())
+
+    def __exit__(self, failure: object, *_details: object) -> None:
+        self._may_have_strays |= failure is not None
+        self._last_end = time.monotonic()
+        self._threads.discard(threading.get_ident())
+
+    def wait(self) -> None:
+        """Return once no batch has run for a moment, since one that ends may be followed by another."""
+        deadline = time.monotonic() + _MOST_SECONDS
+        if self._threads or self._may_have_strays:
+            while (self._threads or time.monotonic() < self._last_end + _QUIET_SECONDS) and time.monotonic() < deadline:
+                time.sleep(_QUIET_SECONDS / 10)
+
+
+_running = _RunningBatches()
+atexit.register(_running.wait)
 
 
 @lru_cache(maxsize=256)
@@ -33,7 +69,7 @@ def polars_dtype(arrow: pa.DataType) -> pl.DataType:
 
 
 def _run(function: BatchFunction, columns: Sequence[pl.Series], return_dtype: object = None) -> pl.Series:
-    with running_batch:
+    with _running:
         result = function(columns)
         if isinstance(result, pa.ChunkedArray):  # which `pl.Series` would copy into one chunk
             result = pl.from_arrow(result, schema=[columns[0].name], rechunk=False)

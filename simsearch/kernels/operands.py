@@ -126,3 +126,20 @@ def load_down(typing: Any, operand: Any, first: Any, column: Any) -> Any:
         return lanes.widen(builder, builder.load(result), matrix_type.dtype)
 
     return (LANES_TYPE(operand, types.int64, types.int64), generate) if emit.is_contiguous(matrix_type) else None
+
+
+@kernel
+def clear_rows_with_nulls(valid: Array, bitmap: Array, first_bits: Array, widths: Array) -> None:
+    """Set `valid[row]` to false where the row's stretch of an Arrow validity bitmap has a zero."""
+    for row in range(len(valid)):
+        if not valid[row] or widths[row] == 0:
+            continue
+        first, last = first_bits[row], first_bits[row] + widths[row] - 1
+        before, after = (1 << (first & 7)) - 1, (0xFE << (last & 7)) & 0xFF
+        if first >> 3 == last >> 3:
+            bits = bitmap[first >> 3] | before | after
+        else:
+            bits = (bitmap[first >> 3] | before) & (bitmap[last >> 3] | after)
+            for byte in bitmap[(first >> 3) + 1 : last >> 3]:
+                bits &= byte
+        valid[row] = bits == 0xFF

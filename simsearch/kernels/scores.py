@@ -28,6 +28,7 @@ from simsearch.kernels.operands import NARROW, Operand, load_down, row_of
 from simsearch.kernels.row_totals import new_sheet, put, totals
 
 DISTANCES = ("cosine", "euclidean", "manhattan")
+_SHRINK = 2.0**-64  # no sum of numbers scaled by this overflows
 
 
 @helper
@@ -239,3 +240,38 @@ def normalize(out: Array, a: Operand) -> None:
                 factor = 1.0 / scaled_norm  # a zero vector becomes 0 * inf, which is NaN
             for start in range(0, out.shape[1], LANES):
                 store(out, first + n, start, load(row, 0, start) * full(scale) * full(factor))
+
+
+@helper
+def _add_rows(sums: Array, values: Array, starts: Array, valid: Array, careful: bool) -> int:
+    """Sum the valid rows, and count them. If careful, shrink them, and leave out those that are not finite."""
+    count, width, scale = 0, sums.shape[1], full(_SHRINK if careful else 1.0)
+    for start in range(0, width, LANES):
+        store(sums, 0, start, full(0.0))
+    for number in range(len(valid)):
+        if valid[number]:
+            row = row_of((values, starts, width), number)
+            if not (careful and math.isnan(rowwise.peak(row, 0))):
+                count += 1
+                for start in range(0, width, LANES):
+                    read_ahead(row, 0, start)
+                    store(sums, 0, start, add_product(load(row, 0, start), scale, load(sums, 0, start)))
+    return count
+
+
+@kernel
+def means(out: Array, counts: Array, groups: Array, values: Array, starts: Array, valid: Array) -> None:
+    """Write the mean of each group of neighbouring rows, and count the defined rows that went into it.
+
+    `out`, which is float64, and `values` are matrices of one long row, and `starts` says where each row is in `values`.
+    A group is its first row, the row after its last, its width, and its place in `out`.
+    """
+    for group in range(len(groups)):
+        first, stop, width = groups[group, 0], groups[group, 1], groups[group, 2]
+        mean = row_of((out, groups[:, 3], width), group)
+        for careful in (False, True):
+            counts[group] = _add_rows(mean, values, starts[first:stop], valid[first:stop], careful)
+            if not math.isnan(rowwise.peak(mean, 0)):
+                break
+        for start in range(0, width, LANES):
+            store(mean, 0, start, load(mean, 0, start) / full(counts[group] * (_SHRINK if careful else 1.0)))

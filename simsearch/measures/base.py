@@ -1,26 +1,33 @@
-"""What a measure is, and how it is called on arrays."""
+"""What a measure is, and how it is run over whole columns: block by block, around the rows that are null."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from simsearch import parallel
 from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels.jit import Array
-from simsearch.measures.evaluation import evaluate
+from simsearch.kernels.operands import Operand
 from simsearch.measures.inner_product import InnerProduct
-from simsearch.vectors.arrays import as_vectors
+from simsearch.vectors.arrays import ArrayVectors, as_vectors
 from simsearch.vectors.base import (
-    WORTH_A_THREAD_BYTES,
+    COPY_BYTES,
+    Block,
+    RaggedBlock,
     Vectors,
     VectorType,
+    at_row,
+    block_spans,
     score_dtype,
 )
 from simsearch.vectors.labels import Labels
+from simsearch.vectors.results import allocate
 
-_PLAIN_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+Fill = TypeVar("Fill", bound=Callable[..., None])
 
 
 class Measure(ABC):
@@ -33,7 +40,6 @@ class Measure(ABC):
     labelled: ClassVar[bool] = False  # whether a label follows the vectors
     higher_is_closer: ClassVar[bool] = True
     symmetric: ClassVar[bool] = False  # whether swapping the two vectors leaves the score unchanged
-    takes_any_width: ClassVar[bool] = False  # whether it gives one number for any two vectors of one width
     undefined_together: ClassVar[bool] = False  # whether one NaN among a row's numbers means that all are NaN
 
     def __init_subclass__(cls) -> None:
@@ -101,14 +107,6 @@ class Measure(ABC):
 
     def __call__(self, *operands: Any) -> Any:
         """Score arrays over their last axis, broadcasting the others. Single vectors give a float; undefined is NaN."""
-        if self.takes_any_width and len(operands) == 2 and _is_small_pair(*operands):  # such a call is all overhead
-            a, b = operands
-            if a.ndim == 1:
-                self.fill(out := np.empty(1), a[None], b[None])
-                return out.item()
-            self.fill(out := np.empty(len(a), a.dtype), a, b)
-            return out
-
         self.check_count(len(operands))
         columns: list[Vectors] = [
             as_vectors(f"operand {name!r}", operand)
@@ -132,21 +130,98 @@ class Measure(ABC):
         return evaluate(self, columns, dtype).reshape(shape + self.score_shape)
 
 
-def _is_small_pair(a: Any, b: Any) -> bool:
-    """Say whether these are two float vectors or matrices that `fill` takes as they are, and too small to share."""
-    return (
-        type(a) is type(b) is np.ndarray
-        and a.shape == b.shape
-        and a.ndim in (1, 2)
-        and a.dtype == b.dtype
-        and a.dtype in _PLAIN_FLOATS
-        and 0 < 2 * a.nbytes <= WORTH_A_THREAD_BYTES
-        and a.flags.c_contiguous
-        and b.flags.c_contiguous
-    )
-
-
 def require_widths(owner: str, types: Sequence[VectorType], widths: Sequence[int]) -> None:
     for vector_type, width in zip(types, widths, strict=True):
         if vector_type.width not in (None, width):
             raise SchemaError(f"{owner} needs width {width} in {vector_type.name}; found {vector_type.width}")
+
+
+def takes_picked(fill: Fill) -> Fill:
+    """Mark a `fill` that also takes `Picked` rows, which spares copying a List column that has nulls."""
+    vars(fill)["takes_picked"] = True  # on the function, so that a subclass's own `fill` is not marked
+    return fill
+
+
+def evaluate(
+    measure: Measure,
+    columns: Sequence[Vectors],
+    dtype: np.dtype[Any],
+    *,
+    first_row: int | None = 0,
+    fill_block: Callable[..., None] | None = None,
+) -> Array:
+    """Score whole columns, with NaN where undefined. A column of one row is paired with every row of the others.
+
+    `first_row` is where these rows start in the user's table, if that is known, for error messages. `fill_block` is
+    what `specialise` returns, from a caller that keeps it between batches.
+    """
+    lengths = {column.rows for column in columns} - {1}
+    if len(lengths) > 1:
+        raise SchemaError(" but ".join(f"{c.type.name} has {c.rows} rows" for c in columns if c.rows != 1))
+    rows = lengths.pop() if lengths else 1
+    scores = allocate((rows, *measure.score_shape), dtype)
+    types = [column.type for column in columns[: len(measure.vector_operands)]]
+    widths_vary = any(vector_type.width is None for vector_type in types)
+    fill_block = fill_block or specialise(measure, columns)
+
+    def fill(out: Array, operands: Sequence[Operand], row: int) -> None:
+        if widths_vary:
+            try:
+                measure.check_widths([t._replace(width=o.shape[1]) for t, o in zip(types, operands, strict=False)])
+            except SchemaError as error:
+                raise SchemaError(f"{error}{at_row(first_row, row)}") from None
+        fill_block(out, *operands)
+
+    def fill_group(out: Array, blocks: list[Block | RaggedBlock], group: Array, start: int) -> None:
+        in_place = hasattr(fill_block, "takes_picked")
+        step = len(group) if in_place else max(1, COPY_BYTES // sum(column.row_bytes for column in columns))
+        for first in range(0, len(group), step):
+            tile = group[first : first + step]
+            part, picked = np.empty((len(tile), *out.shape[1:]), dtype), [block.pick(tile) for block in blocks]
+            fill(part, picked if in_place else list(map(np.asarray, picked)), start + tile[0])
+            out[tile] = part
+
+    def score_span(span: tuple[int, int]) -> None:
+        start, stop = span
+        out = scores[start:stop]
+        blocks = [column.block(start, stop) if column.rows == rows else column.block(0, 1) for column in columns]
+        masks = [block.valid for block in blocks if block.valid is not None]
+        valid = np.broadcast_to(reduce(np.logical_and, masks), len(out)) if masks else None
+        matrices = [block.matrix for block in blocks if isinstance(block, Block)]
+        if valid is None:
+            fill(out, matrices, start)
+            return
+        if len(matrices) < len(blocks):
+            for group in rows_by_widths(blocks, valid):
+                fill_group(out, blocks, group, start)
+        elif valid.any():
+            fill(out, matrices, start + int(valid.argmax()))
+        out[~valid] = np.nan
+
+    # Two multiplications take as long as reading a byte. With a constant folded in, there are few left.
+    cost = measure.multiplications // 2 if fill_block == measure.fill else 0
+    parallel.run(score_span, block_spans(columns, rows, cost))
+    return scores
+
+
+def specialise(measure: Measure, operands: Sequence[Vectors | None]) -> Callable[..., None]:
+    """Return the measure's `fill`, with the first constant vector among the operands folded in."""
+    for position, operand in enumerate(operands[: len(measure.vector_operands)]):
+        if isinstance(operand, ArrayVectors) and operand.type.constant and operand.type.width:
+            return measure.with_constant(position, operand.block(0, 1).matrix)
+    return measure.fill
+
+
+def rows_by_widths(blocks: Sequence[Block | RaggedBlock], valid: Array) -> Iterator[Array]:
+    """Yield the valid rows, in groups that share each operand's width, by order of first appearance.
+
+    Widths need to fit within each row only. Asking more would make failure depend on where batches were cut.
+    """
+    rows = np.flatnonzero(valid)
+    widths = np.array([block.widths[rows] for block in blocks if isinstance(block, RaggedBlock)], ndmin=2)
+    if (widths != widths[:, :1]).any():
+        order = np.lexsort(widths)
+        changes = np.flatnonzero(np.diff(widths[:, order]).any(axis=0)) + 1
+        yield from sorted(np.split(rows[order], changes), key=lambda group: group[0])
+    elif len(rows):
+        yield rows

@@ -1,5 +1,6 @@
 """Similarities with trained weights."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +15,12 @@ from simsearch.kernels.lanes import loadable
 from simsearch.kernels.operands import Operand, as_operand
 from simsearch.kernels.product import aligned
 from simsearch.measures.activations import Activation, activated_product, checked_activation, fill_activated
-from simsearch.measures.base import Measure, require_widths
-from simsearch.measures.evaluation import takes_picked
+from simsearch.measures.base import Measure, require_widths, takes_picked
 from simsearch.measures.inner_product import InnerProduct
+from simsearch.measures.learned_base import INNER_PREFIX, Learned
 from simsearch.measures.linear import AnglePreservingMap, LinearMap, fill_mapped, keep
 from simsearch.measures.operations import Project
 from simsearch.measures.plain import Cosine, Dot
-from simsearch.measures.stored import INNER_PREFIX, Learned
 from simsearch.measures.weights import State, read_scalar_bias, read_weight_and_bias, read_weights, xavier
 from simsearch.options import whole_number
 from simsearch.vectors.base import VectorType
@@ -308,3 +308,8 @@ class MultiHead(Learned):
             return self.fill
         folded = [LinearMap(weight)]
         return lambda out, *operands: fill_mapped(out, [operands[1 - position]], folded, keep, out.dtype)
+
+
+def load_measure(path: str | os.PathLike[str]) -> Learned:
+    """Open a saved measure of any kind."""
+    return Learned.load(path)

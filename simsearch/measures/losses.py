@@ -10,8 +10,7 @@ from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.operands import Operand, as_operand
-from simsearch.measures.base import Measure
-from simsearch.measures.evaluation import takes_picked
+from simsearch.measures.base import Measure, takes_picked
 from simsearch.options import finite_number
 
 Distance: TypeAlias = Literal["cosine", "euclidean", "manhattan"]

@@ -9,18 +9,13 @@ import numpy as np
 from simsearch.kernels import scores
 from simsearch.kernels.jit import Array
 from simsearch.kernels.operands import Operand, as_operand
-from simsearch.measures.base import Measure
-from simsearch.measures.evaluation import takes_picked
+from simsearch.measures.base import Measure, takes_picked
 from simsearch.measures.inner_product import InnerProduct
 from simsearch.options import finite_number
 
 
-class _Plain(Measure):
-    takes_any_width = True
-
-
 @dataclass(frozen=True)
-class Cosine(_Plain):
+class Cosine(Measure):
     """a·b / (|a| |b|), in [-1, 1]. Undefined for a zero vector.
 
     >>> Cosine()([3, 4], [4, 3])
@@ -36,7 +31,7 @@ class Cosine(_Plain):
 
 
 @dataclass(frozen=True)
-class Dot(_Plain):
+class Dot(Measure):
     """a·b, divided by √d if `scale` is True, or multiplied by `scale` if it is a number.
 
     >>> Dot(scale=True)([1, 1, 1, 1], [1, 2, 3, 4])
@@ -73,7 +68,7 @@ class Dot(_Plain):
 
 
 @dataclass(frozen=True)
-class Euclidean(_Plain):
+class Euclidean(Measure):
     """The straight-line distance |a - b|.
 
     >>> Euclidean()([0, 0], [3, 4])
@@ -94,7 +89,7 @@ class Euclidean(_Plain):
 
 
 @dataclass(frozen=True)
-class Manhattan(_Plain):
+class Manhattan(Measure):
     """The sum of absolute differences.
 
     >>> Manhattan()([0, 0], [3, 4])

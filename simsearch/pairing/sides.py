@@ -13,8 +13,7 @@ from simsearch.expr.plan import arrow_type
 from simsearch.jobs.job import Job
 from simsearch.jobs.sources import open_table
 from simsearch.kernels.jit import Array
-from simsearch.measures.base import Measure
-from simsearch.measures.evaluation import evaluate
+from simsearch.measures.base import Measure, evaluate
 from simsearch.measures.learned import Projection
 from simsearch.pairing import distance
 from simsearch.pairing.loaded import Loaded

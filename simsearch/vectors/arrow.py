@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.validity import clear_rows_with_nulls
+from simsearch.kernels.operands import clear_rows_with_nulls
 from simsearch.vectors.base import COPY_BYTES, Block, RaggedBlock, Vectors, VectorType
 
 _NUMBERS = ["float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

@@ -8,7 +8,6 @@ from threadpoolctl import threadpool_info
 
 import simsearch as ss
 from simsearch import parallel
-from simsearch.labeling.fitting import subspace
 from simsearch.labeling.fitting.models import BilinearModel, Pairs, ProjectionModel, Side, TrilinearModel
 from simsearch.labeling.fitting.training import CosineEmbedding, Logistic, objective
 
@@ -167,7 +166,7 @@ def test_fewer_records_than_elements_fit_as_they_would_at_full_width(measure, op
     layer, shared = random.normal(size=(8, 160)), 3 * random.normal(size=160)
     frame = frame.with_columns(pl.Series(side, frame[side].to_numpy() @ layer + shared) for side in "ab")
     shortened = ss.fit(frame, "a", "b", measure=measure, **options).weight
-    monkeypatch.setattr(subspace, "basis_of", lambda pairs: None)
+    monkeypatch.setattr("simsearch.labeling.fitting.fit.basis_of", lambda pairs: None)
     full = ss.fit(frame, "a", "b", measure=measure, **options).weight
     moved = np.linalg.norm(full - np.median(full.diagonal()) * np.eye(160))
     assert 0 < np.linalg.norm(shortened - full) < 0.15 * moved  # reordering the rows changes 0.03 of it

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import simsearch as ss
-from simsearch.measures.stored import Learned
+from simsearch.measures.learned_base import Learned
 from tests.measures.reference import ACTIVATIONS, CASES, INTERFACES, assert_close, expected, fixed, weights
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "weights-v1.safetensors"
@@ -225,7 +225,7 @@ def test_saving_and_loading(name, tmp_path):
 
 
 def test_the_stored_sample_loads_in_a_new_process():
-    script = "import sys; from simsearch.measures.stored import Learned; print(repr(Learned.load(sys.argv[1])))"
+    script = "import sys; from simsearch.measures.learned import load_measure; print(repr(load_measure(sys.argv[1])))"
     shown = subprocess.run([sys.executable, "-c", script, SAMPLE], capture_output=True, text=True, check=True).stdout
     wanted = ss.MultiHead([[1, 2], [3, 4]], np.eye(2), 2, ss.Bilinear([[2]], 0.5, "relu"))
     assert shown.strip() == repr(wanted)

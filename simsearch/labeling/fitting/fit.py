@@ -8,11 +8,20 @@ import numpy as np
 from simsearch.errors import DataError, LimitError, OptionError, SchemaError, require_choice
 from simsearch.kernels.jit import Array
 from simsearch.labeling.calibration.sampling import held_share, hold_out
-from simsearch.labeling.fitting import subspace
-from simsearch.labeling.fitting.models import BilinearModel, Model, Pairs, ProjectionModel, Side, TrilinearModel
+from simsearch.labeling.fitting.models import (
+    BilinearModel,
+    Model,
+    Pairs,
+    ProjectionModel,
+    Side,
+    TrilinearModel,
+    basis_of,
+    widened,
+    within_basis,
+)
 from simsearch.labeling.fitting.training import CosineEmbedding, Logistic, Loss, minimise, serial_blas
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
-from simsearch.measures.stored import Learned
+from simsearch.measures.learned_base import Learned
 from simsearch.options import finite_number
 from simsearch.progress import progress
 from simsearch.search.copies import first_copies
@@ -73,8 +82,10 @@ def fit(
     share = held_share(holdout)
     tables = [train] if share is not None else [train, holdout]
     pairs, in_first = _read_pairs(kind, tables, a, b, label)
-    if (basis := subspace.basis_of(pairs) if kind.full_matrix else None) is not None:
-        pairs = subspace.within(basis, pairs)
+    with serial_blas():
+        basis = basis_of(pairs) if kind.full_matrix else None
+    if basis is not None:
+        pairs = within_basis(basis, pairs)
     if share is not None:
         held, final = hold_out(pairs.similar, share, seed), pairs
     else:
@@ -102,7 +113,7 @@ def fit(
             advance(1)
         fitted = model.measure(point[1:])
         if basis is not None and isinstance(fitted, Projection | Bilinear):
-            return type(fitted)(subspace.widened(basis, fitted.weight))
+            return type(fitted)(widened(basis, fitted.weight))
         return fitted
 
 

@@ -14,11 +14,12 @@ from scipy.sparse import csr_array
 from simsearch import parallel
 from simsearch.kernels.jit import Array
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
-from simsearch.measures.stored import Learned
+from simsearch.measures.learned_base import Learned
 
 GATHER_BYTES = 1 << 18  # rows gathered at once stay in the cache
 WORTH_A_THREAD = 20_000_000  # multiplications
 WHITENING_POWER = 0.75  # 0.5 would equalise the directions; a little more also plays down the commonest
+MOST_SPAN_SHARE = 0.85  # of the width; a larger span of the records does not repay finding it
 
 Result = TypeVar("Result")
 Backward = Callable[[Array], Array]  # from the loss's slope at each score to its gradient in the parameters
@@ -39,7 +40,7 @@ class Side(NamedTuple):
 class Pairs:
     def __init__(self, a: Side, b: Side, similar: Array, width: int | None = None) -> None:
         self.a, self.b, self.similar = a, b, similar
-        self.width: int = width or a.records.shape[1]  # of the user's vectors, which `subspace` may have shortened
+        self.width: int = width or a.records.shape[1]  # of the user's vectors, which `within_basis` may have shortened
 
     def take(self, mask: Array) -> "Pairs":
         return Pairs(self.a.take(mask), self.b.take(mask), self.similar[mask], self.width)
@@ -178,3 +179,29 @@ class TrilinearModel(Model):
         of_a, of_b, of_product = self._weights(parameters)
         length_a, length_b = self.pairs.a.length, self.pairs.b.length
         return Trilinear(np.concatenate([of_a / length_a, of_b / length_b, of_product / (length_a * length_b)]))
+
+
+def basis_of(pairs: Pairs) -> Array | None:
+    """Return orthonormal columns that span the records, then one that stands for every other direction.
+
+    No gradient leaves that span, so a fit within it is the same, and its cost no longer grows with the square of the
+    width. Return None if there are too many records for that to help.
+    """
+    a, b = pairs.a.records, pairs.b.records
+    if a.shape[1] != b.shape[1] or len(a) + len(b) + 1 > MOST_SPAN_SHARE * a.shape[1]:
+        return None
+    basis: Array = np.linalg.qr(np.vstack([a, b, np.ones_like(a[0])]).T).Q
+    return basis
+
+
+def within_basis(basis: Array, pairs: Pairs) -> Pairs:
+    a, b = (side._replace(records=side.records @ basis) for side in (pairs.a, pairs.b))
+    return Pairs(a, b, pairs.similar, pairs.width)
+
+
+def widened(basis: Array, matrix: Array) -> Array:
+    """Return the full matrix that acts as this one does within the basis. Other directions are only scaled."""
+    gain = matrix[-1, -1]
+    full: Array = basis @ (matrix - gain * np.eye(len(matrix), dtype=matrix.dtype)) @ basis.T
+    full.flat[:: len(full) + 1] += gain
+    return full

@@ -10,14 +10,14 @@ import numpy as np
 
 from simsearch.errors import OptionError, StorageError
 from simsearch.kernels.jit import Array
-from simsearch.measures import files, plain
+from simsearch.measures import plain
 from simsearch.measures.base import Measure
-from simsearch.measures.weights import State
+from simsearch.measures.weights import State, read_file, write_file
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Learned(Measure):
-    """A measure with weights. `Learned.load` opens a saved measure of any kind."""
+    """A measure with weights."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # the fields that a state dict cannot tell
 
@@ -49,12 +49,12 @@ class Learned(Measure):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. An earlier file stays whole if this fails."""
-        files.write(path, self.state_dict(), _describe(self))
+        write_file(path, self.state_dict(), _describe(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, prefix: str = "", **settings: Any) -> Self:
         """Read what `save` wrote, or a state dict in a safetensors file, with the options of `from_state_dict`."""
-        tensors, description = files.read(path)
+        tensors, description = read_file(path)
         if description is None:
             if cls is Learned:
                 raise StorageError(
@@ -99,9 +99,8 @@ INNER_PREFIX = "internal_similarity"
 
 
 def _kinds() -> dict[str, Any]:
-    from simsearch.measures import learned  # which imports this module
-
-    own = [kind for kind in Learned.__subclasses__() if kind.__module__ == learned.__name__]
+    """Return the measures that a file may name. A user's own subclass is not among them."""
+    own = [kind for kind in Learned.__subclasses__() if kind.__module__.startswith(f"{__package__}.")]
     kinds: list[type] = [plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan, *own]
     return {kind.__name__: kind for kind in kinds}
 

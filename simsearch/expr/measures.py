@@ -1,48 +1,21 @@
-"""Any measure as an expression."""
+"""Any measure or vector operation as an expression."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
-from simsearch.expr.exiting import running_batch
-from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, polars_dtype
-from simsearch.kernels.jit import Array
-from simsearch.measures import losses, plain
+from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, mapped, polars_dtype, with_dtypes
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.measures.operations import Normalize, group_means, normalize_lists
 from simsearch.vectors.arrays import constant_vector
-from simsearch.vectors.arrow import no_vectors
-from simsearch.vectors.base import VIEW_BYTES, WORTH_A_THREAD_BYTES, Vectors
+from simsearch.vectors.arrow import ArrowVectors, as_chunked, no_vectors, vector_type
+from simsearch.vectors.base import Vectors, VectorType, score_dtype
 from simsearch.vectors.labels import no_labels
-
-_WEIGHTLESS = (
-    *(plain.Cosine, plain.Dot, plain.Euclidean, plain.Manhattan),
-    *(losses.CosineEmbeddingLoss, losses.ContrastiveLoss, losses.TripletLoss),
-)
-
-
-def _plain_array(column: pl.Series, dtype: pl.DataType) -> Array | None:
-    """Return whole-number labels or a view of vectors, if the column has one chunk and no null at any depth."""
-    if type(dtype) is not pl.Array:
-        return column.to_numpy() if (dtype.is_integer() or dtype == pl.Boolean) and not column.has_nulls() else None
-    try:
-        return column.to_numpy(allow_copy=False)
-    except RuntimeError:
-        return None
-
-
-def _score_batch(bound: BoundMeasure, dtypes: Sequence[pl.DataType], columns: Sequence[pl.Series]) -> Any:
-    # Polars calls once for each chunk, so what a call costs matters on small queries and on fragmented frames.
-    # Where it runs several short batches at once, more threads would only take turns with its own.
-    rows, most_bytes = len(columns[0]), VIEW_BYTES if running_batch.has_company() else WORTH_A_THREAD_BYTES
-    if bound.plain_row_bytes and 0 < rows * bound.plain_row_bytes <= most_bytes:
-        arrays = [array for array in map(_plain_array, columns, dtypes) if array is not None and len(array) == rows]
-        if len(arrays) == len(columns):
-            return pl.Series(columns[0].name, bound.score_matrices(arrays), nan_to_null=True)
-    return bound.score(columns, first_row=None)
 
 
 @dataclass(frozen=True)
@@ -51,23 +24,12 @@ class _ScorePlanner:
     constants: Sequence[Vectors | None]  # None where the operand is a column
 
     def __call__(self, inputs: list[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
-        if type(self.measure) in _WEIGHTLESS and not any(self.constants):
-            return _remembered_plan(self.measure, *inputs)
-        return self.plan(inputs)
-
-    def plan(self, inputs: Sequence[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
         refusals = [no_vectors] * len(inputs)
         if self.measure.labelled and self.constants[-1] is None:
             refusals[-1] = no_labels
         columns = ((name, arrow_type(name, dtype, no)) for (name, dtype), no in zip(inputs, refusals, strict=True))
         bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
-        return partial(_score_batch, bound, [dtype for _name, dtype in inputs]), polars_dtype(bound.arrow_type)
-
-
-@lru_cache(maxsize=256)
-def _remembered_plan(measure: Measure, *inputs: tuple[str, pl.DataType]) -> tuple[BatchFunction, pl.DataType]:
-    """Planning is a good part of a small query. Weights and constants are not remembered, so that they are freed."""
-    return _ScorePlanner(measure, [None] * len(inputs)).plan(inputs)
+        return partial(bound.score, first_row=None), polars_dtype(bound.arrow_type)
 
 
 def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:
@@ -107,3 +69,40 @@ def score(measure: Measure, operands: Sequence[Any]) -> pl.Expr:
     ]
     inputs = [operand for operand in operands if isinstance(operand, pl.Expr)]
     return elementwise(inputs, _ScorePlanner(measure, constants))
+
+
+def _types(name: str, dtype: pl.DataType) -> tuple[VectorType, pl.DataType]:
+    """Return the input's type and the result's, which is an Array or a List as the input is."""
+    vectors = vector_type(f"column {name!r}", arrow_type(name, dtype))
+    element = polars_dtype(pa.from_numpy_dtype(score_dtype([vectors])))
+    return vectors, pl.List(element) if vectors.width is None else pl.Array(element, vectors.width)
+
+
+def _normalize_lists(vectors: VectorType, columns: Sequence[pl.Series]) -> pa.ChunkedArray:
+    return normalize_lists(ArrowVectors(vectors.name, columns[0]))
+
+
+def _plan_normalize(inputs: list[tuple[str, pl.DataType]]) -> tuple[BatchFunction, pl.DataType]:
+    ((name, dtype),) = inputs
+    vectors, result = _types(name, dtype)
+    if vectors.width is None:
+        return partial(_normalize_lists, vectors), result
+    bound = BoundMeasure(Normalize(vectors.width), [(name, arrow_type(name, dtype))])
+    return partial(bound.score, first_row=None), result
+
+
+def normalize(vectors: pl.Expr) -> pl.Expr:
+    return elementwise([vectors], _plan_normalize)
+
+
+def _group_means(vectors: VectorType, columns: Sequence[pl.Series]) -> pa.Array:
+    return group_means(as_chunked(columns[0]), vectors)
+
+
+def _plan_mean(inputs: list[pl.Expr], named: list[tuple[str, pl.DataType]]) -> pl.Expr:
+    vectors, result = _types(*named[0])
+    return mapped([inputs[0].implode()], partial(_group_means, vectors), result)
+
+
+def mean(vectors: pl.Expr) -> pl.Expr:
+    return with_dtypes([vectors], _plan_mean)

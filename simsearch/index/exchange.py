@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import faiss
 import numpy as np
 
 from simsearch.errors import DataError, SchemaError
@@ -10,11 +9,12 @@ from simsearch.index import flat
 from simsearch.index.snapshot import Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.faiss_screen import one_faiss_thread
-from simsearch.search.lists import lists_of
 
 
 def to_faiss(snapshot: Snapshot, k: int) -> Any:
-    rows, lists = snapshot.live_rows(), lists_of(snapshot.segments[0].corpus)
+    import faiss
+
+    rows, lists = snapshot.live_rows(), snapshot.segments[0].lists
     probes = lists and lists.probes(k, None)
     index = faiss.IndexFlatIP(rows.width)
     if lists and probes:
@@ -33,6 +33,8 @@ def to_faiss(snapshot: Snapshot, k: int) -> Any:
 
 def read_faiss(index: Any) -> tuple[Array, Array | None]:
     """Return a flat or IVF-flat index's vectors, and its labels unless they are row numbers."""
+    import faiss
+
     if not isinstance(index, faiss.Index):
         raise SchemaError(f"expected a FAISS index; found {type(index).__name__}")
     outer = faiss.downcast_index(index)
@@ -53,6 +55,8 @@ def read_faiss(index: Any) -> tuple[Array, Array | None]:
 
 
 def _read_lists(index: Any) -> tuple[Array, Array | None]:
+    import faiss
+
     lists, matrix = index.invlists, np.empty((index.ntotal, index.d), np.float32)
     sizes = {number: size for number in range(index.nlist) if (size := lists.list_size(number))}
     pieces = [faiss.rev_swig_ptr(lists.get_ids(number), size) for number, size in sizes.items()]

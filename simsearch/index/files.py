@@ -1,98 +1,92 @@
-"""An index as a folder. Each save writes files of its own, and replacing the manifest is what makes them the index."""
+"""An index as a folder. A save adds files for what has changed, and replacing the manifest makes them the index."""
 
-import hashlib
 import json
 import os
 import re
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import faiss
-import polars as pl
-import safetensors.numpy
+import numpy as np
 import xxhash
 from filelock import FileLock
 
 from simsearch import atomic
-from simsearch.errors import SchemaError, StorageError
-from simsearch.index import flat
-from simsearch.index.contents import Contents
+from simsearch.errors import StorageError
+from simsearch.index import format_1, segment_files
+from simsearch.index.segment import SavedAs, Segment
+from simsearch.index.segment_files import Entry, checked_path, damaged, write_small_array
+from simsearch.index.snapshot import Settings, Snapshot
+from simsearch.search.rows import Rows
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, LOCK = "simsearch-index.json", "simsearch-index.lock"
-_ENDINGS = {"vectors": "faiss", "rows": "arrow", "arrays": "safetensors"}
-_DATA_FILE = re.compile(rf"({'|'.join(_ENDINGS)})-[0-9a-f]{{16}}\.\w+|\.{re.escape(MANIFEST)}\.\w+\.part")
+_DATA_FILE = re.compile(
+    r"(vectors|columns|arrays|removed|sample|rows)-[0-9a-f]{16}\.\w+"
+    rf"|\.({re.escape(MANIFEST)}|(removed|sample)-[0-9a-f]{{16}}\.npy)\.\w+\.part"
+)
+
+
+@dataclass
+class History:
+    """What an `Index` object has read and written, by which a save knows if it would undo another's."""
+
+    identity: str = field(default_factory=lambda: secrets.token_hex(8))  # the same through every update of one build
+    loaded_from: Path | None = None
+    checksums: dict[Path, str] = field(default_factory=dict)  # of each folder's manifest, as last seen
+
+    def require_current(self, folder: Path, manifest: Entry) -> None:
+        is_ours = folder == self.loaded_from or manifest.get("identity") == self.identity
+        if is_ours and self.checksums.get(folder, manifest["checksum"]) != manifest["checksum"]:
+            raise StorageError(
+                f"the index at {folder} has changed since this copy of it was loaded or saved, and saving would undo "
+                "that; load it again and repeat the update, or let writers take turns with Index.editing(path)"
+            )
 
 
 def is_saved(path: str | os.PathLike[str]) -> bool:
     return (Path(path).expanduser() / MANIFEST).is_file()
 
 
-def _file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def _checksum_of(manifest: dict[str, Any]) -> str:
+def _checksum_of(manifest: Entry) -> str:
     fields = {name: value for name, value in manifest.items() if name != "checksum"}
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
-def _require_replaceable(folder: Path) -> None:
-    """Accept a new path, an index, an empty folder, or what a killed first save left."""
-    if not folder.exists() or is_saved(folder):
-        return
-    if not folder.is_dir() or any(
-        not _DATA_FILE.fullmatch(name) for name in set(os.listdir(folder)) - {LOCK, MANIFEST}
-    ):
-        raise StorageError(f"{folder} exists and is not an index, so it was left alone; save to another path")
+def read_manifest(folder: Path) -> Entry:
+    folder.stat()  # a missing path is the usual FileNotFoundError
+    if not is_saved(folder):
+        raise StorageError(f"{folder} is not a simsearch index: it has no {MANIFEST}")
+    try:
+        manifest: Entry = json.loads((folder / MANIFEST).read_bytes())
+        is_newer = manifest["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise damaged(folder, f"{MANIFEST} cannot be read") from None
+    if is_newer:
+        raise StorageError(
+            f"the index at {folder} has format version {manifest['format_version']}, which is newer than this "
+            f"simsearch reads ({FORMAT_VERSION}); upgrade simsearch"
+        )
+    if manifest.get("checksum") != _checksum_of(manifest):
+        raise damaged(folder, f"{MANIFEST} does not match its checksum")
+    return manifest
 
 
-def _write(path: Path, write_to: Callable[[Any], object]) -> dict[str, Any]:
-    # Through a Python file, since FAISS's own writer can return normally from a short write.
-    with path.open("xb") as file:
-        write_to(file)
-    atomic.flush_to_disk(path)
-    return {"name": path.name, "bytes": path.stat().st_size, "xxh3_128": _file_checksum(path)}
-
-
-def _write_vectors(contents: Contents, file: Any) -> None:
-    faiss.write_index(flat.index_holding(contents.matrix), faiss.PyCallbackIOWriter(file.write, 1 << 22))
-
-
-def save(contents: Contents, path: str | os.PathLike[str]) -> None:
-    if objects := [name for name, dtype in contents.table.schema.items() if dtype == pl.Object]:
-        raise SchemaError(f"column {objects[0]!r} holds Python objects, which cannot be saved")
-    folder = Path(path).expanduser()
-    _require_replaceable(folder)
-    folder.mkdir(exist_ok=True)
-    writers: dict[str, Callable[[Any], object]] = {
-        "vectors": lambda file: _write_vectors(contents, file),
-        "rows": contents.table.write_ipc,
-        "arrays": lambda file: file.write(safetensors.numpy.save(contents.arrays)),
-    }
-    with FileLock(folder / LOCK):
-        _remove_unused(folder)
-        try:
-            token = secrets.token_hex(8)
-            files = {
-                role: _write(folder / f"{role}-{token}.{_ENDINGS[role]}", write) for role, write in writers.items()
-            }
-            manifest = {"format_version": FORMAT_VERSION, **contents.description, "files": files}
-            atomic.flush_to_disk(folder)
-            with atomic.replacing(folder / MANIFEST) as aside:
-                aside.write_text(json.dumps(manifest | {"checksum": _checksum_of(manifest)}, indent=2) + "\n")
-        finally:
-            _remove_unused(folder)
+def _names_in(manifest: object) -> Iterator[str]:
+    """Yield every file that a manifest of any version mentions."""
+    if isinstance(manifest, dict) and isinstance(manifest.get("name"), str):
+        yield manifest["name"]
+    elif isinstance(manifest, dict | list):
+        for part in manifest.values() if isinstance(manifest, dict) else manifest:
+            yield from _names_in(part)
 
 
 def _remove_unused(folder: Path) -> None:
     """Remove what earlier, failed or killed saves left. A process that has such a file mapped keeps its pages."""
     try:
-        used = {file["name"] for file in _read_manifest(folder)["files"].values()}
+        used = set(_names_in(read_manifest(folder)))
     except StorageError:
         if (folder / MANIFEST).exists():
             return  # newer or damaged, so there is no telling which files it needs
@@ -102,48 +96,104 @@ def _remove_unused(folder: Path) -> None:
             (folder / name).unlink()
 
 
-def _damaged(folder: Path, how: str) -> StorageError:
-    return StorageError(f"the index at {folder} is damaged: {how}; restore it or build it again")
+def _require_replaceable(folder: Path) -> None:
+    """Accept a new path, an index, an empty folder, or what a killed first save left."""
+    if not folder.exists() or is_saved(folder):
+        return
+    if not folder.is_dir() or not all(map(_DATA_FILE.fullmatch, set(os.listdir(folder)) - {LOCK, MANIFEST})):
+        raise StorageError(f"{folder} exists and is not an index, so it was left alone; save to another path")
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not is_saved(folder):
-        raise StorageError(f"{folder} is not a simsearch index: it has no {MANIFEST}")
-    try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        is_newer = manifest["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        raise _damaged(folder, f"{MANIFEST} cannot be read") from None
-    if is_newer:
-        raise StorageError(
-            f"the index at {folder} has format version {manifest['format_version']}, which is newer than this "
-            f"simsearch reads ({FORMAT_VERSION}); upgrade simsearch"
-        )
-    if manifest.get("checksum") != _checksum_of(manifest):
-        raise _damaged(folder, f"{MANIFEST} does not match its checksum")
-    return manifest
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield the folder, once no other thread or process is writing to it. The same thread may enter again."""
+    folder = Path(path).expanduser().resolve()
+    _require_replaceable(folder)
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / LOCK, is_singleton=True):
+        _remove_unused(folder)
+        try:
+            yield folder
+        finally:
+            _remove_unused(folder)
 
 
-def _read(folder: Path, manifest: dict[str, Any], mmap: bool) -> Contents:
-    paths = {}
-    for role, file in manifest["files"].items():
-        path = paths[role] = folder / Path(file["name"]).name
-        if not path.is_file():
-            raise _damaged(folder, f"{path.name} is missing")
-        if path.stat().st_size != file["bytes"] or _file_checksum(path) != file["xxh3_128"]:
-            raise _damaged(folder, f"{path.name} does not match its checksum")
-    table, matrix = pl.read_ipc(paths["rows"].read_bytes()), flat.read(paths["vectors"], mmap)
-    return Contents(manifest, table, matrix, safetensors.numpy.load(paths["arrays"].read_bytes()))
+def publish(folder: Path, settings: Settings, segments: list[Entry], next_row_number: int, history: History) -> None:
+    """Make these segments the folder's index."""
+    sample = settings.sample
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "identity": history.identity,
+        "metric": settings.metric,
+        "on": settings.on,
+        "recall": settings.recall,
+        "next_row_number": next_row_number,
+        "sample": None if sample is None else write_small_array(folder, "sample", sample.matrix[sample.defined]),
+        "segments": segments,
+    }
+    checksum = _checksum_of(manifest)
+    atomic.flush_to_disk(folder)
+    with atomic.replacing(folder / MANIFEST) as aside:
+        aside.write_text(json.dumps(manifest | {"checksum": checksum}) + "\n")
+    history.checksums[folder] = checksum
 
 
-def load(path: str | os.PathLike[str], mmap: bool) -> Contents:
-    folder = Path(path).expanduser()
-    folder.stat()  # a missing path is the usual FileNotFoundError
-    manifest = _read_manifest(folder)
+def _stamps(folder: Path, entry: Entry) -> list[tuple[int, int]] | None:
+    """Return what changes when a segment's files do; None if one is gone."""
+    with suppress(FileNotFoundError):
+        stats = [(folder / name).stat() for name in segment_files.file_names(entry)]
+        return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return None
+
+
+def _save_segment(folder: Path, segment: Segment, version: int) -> Entry:
+    """Write a segment, or just note its removed rows if the folder has it already."""
+    saved, live = segment.saved_as.get(folder), segment.is_live(version)
+    if saved is None or saved.stamps is None or saved.stamps != _stamps(folder, saved.entry):
+        entry = segment_files.write_segment(folder, segment, live)
+        saved = segment.saved_as[folder] = SavedAs(entry, version, _stamps(folder, entry))
+    removed = np.flatnonzero(~live[segment.is_live(saved.version)]).astype(np.uint32)
+    return saved.entry | {"removed": write_small_array(folder, "removed", removed) if len(removed) else None}
+
+
+def save(snapshot: Snapshot, folder: Path, history: History) -> None:
+    """Save to a folder that `writing` has given."""
+    manifest = None
+    with suppress(StorageError):  # a new or damaged folder holds no update to lose
+        manifest = read_manifest(folder)
+    if manifest is not None:
+        history.require_current(folder, manifest)
+    segments = [_save_segment(folder, segment, snapshot.version) for segment in snapshot.segments]
+    publish(folder, snapshot.settings, segments, snapshot.next_row_number, history)
+
+
+def _read(folder: Path, manifest: Entry, mmap: bool) -> Snapshot:
+    metric, sample, segments, removed = manifest["metric"], None, [], []
+    if manifest["sample"]:
+        matrix = np.load(checked_path(folder, manifest["sample"]))
+        sample = Rows(matrix, np.ones(len(matrix), bool), metric)
+    for entry in manifest["segments"]:
+        stamps = _stamps(folder, entry)
+        segment = segment_files.read_segment(folder, entry, metric, mmap)
+        segment.saved_as[folder] = SavedAs(entry, 0, stamps)
+        rows = np.load(checked_path(folder, entry["removed"])) if entry["removed"] else np.empty(0, np.uint32)
+        segment.removed_in[rows] = 1
+        segments.append(segment)
+        removed.append(len(rows))
+    settings = Settings(metric, manifest["on"], manifest["recall"], sample)
+    return Snapshot(settings, tuple(segments), tuple(removed), manifest["next_row_number"], version=1)
+
+
+def load(path: str | os.PathLike[str], mmap: bool) -> tuple[Snapshot, History]:
+    folder = Path(path).expanduser().resolve()
+    manifest = read_manifest(folder)
     while True:
         try:
-            return _read(folder, manifest, mmap)
-        except (StorageError, OSError, RuntimeError):
-            read_before, manifest = manifest, _read_manifest(folder)
+            snapshot = (format_1.read if manifest["format_version"] == 1 else _read)(folder, manifest, mmap)
+        except (StorageError, OSError):
+            read_before, manifest = manifest, read_manifest(folder)
             if manifest == read_before:  # otherwise a save replaced the files while they were being read
                 raise
+        else:
+            identity = manifest.get("identity", manifest["checksum"][:16])
+            return snapshot, History(identity, folder, {folder: manifest["checksum"]})

@@ -1,20 +1,24 @@
 """The public index."""
 
+import copy
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from simsearch.errors import DataError, OptionError, require_columns, require_unused
-from simsearch.index import exchange, files, flat, querying, updates
-from simsearch.index.contents import Contents, contents_of, snapshot_of
+from simsearch.index import exchange, files, flat, querying, segment_files, updates
+from simsearch.index.mapped import gather_rows
 from simsearch.index.querying import MAX_HITS, Columns, Keys
+from simsearch.index.segment import Arrays, Segment
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
-from simsearch.search.lists import lists_of
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
 from simsearch.search.schedule import Engine
 from simsearch.search.training import check_recall
@@ -48,7 +52,8 @@ class Index:
     [('b', 1), ('c', 2)]
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, history: files.History | None = None) -> None:
+        self._history = history or files.History()
         self.snapshot = snapshot  # replaced whole by each update
         self._updating = threading.Lock()
 
@@ -77,7 +82,7 @@ class Index:
             sample = read_input(sample, None, name="the sample", preferred=given.on).vectors
             sample = read_rows(sample, metric, width=rows.width)
         settings = Settings(metric, given.on, recall, sample)
-        segment = updates.new_segment(settings, rows, table)
+        segment = updates.new_segment(settings, rows, table.rechunk())
         segment.corpus.prepare()
         return cls(Snapshot(settings, (segment,), (0,), len(rows)))
 
@@ -98,19 +103,45 @@ class Index:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder. Whatever goes wrong, it holds a whole index, old or new, and nothing else is replaced."""
-        files.save(contents_of(self.snapshot), path)
+        with files.writing(path) as folder:
+            files.save(self.snapshot, folder, self._history)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> Self:
         """Open a saved index, checking every file. With `mmap`, processes share the vectors through the file."""
-        return cls._from_contents(files.load(path, mmap))
+        return cls(*files.load(path, mmap))
 
     @classmethod
-    def _from_contents(cls, contents: Contents) -> Self:
-        return cls(snapshot_of(contents))
+    @contextmanager
+    def editing(cls, path: str | os.PathLike[str]) -> Iterator[Self]:
+        """Load a saved index to change it, and save it when the `with` block ends without an error."""
+        files.read_manifest(Path(path).expanduser())
+        with files.writing(path) as folder:
+            index = cls.load(folder, mmap=True)
+            yield index
+            index.save(folder)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return self._from_contents, (contents_of(self.snapshot),)
+        snapshot, parts = self.snapshot, []
+        for segment, live in zip(snapshot.segments, snapshot.live, strict=True):
+            if live is not None:
+                segment = segment.keeping(live, segment.rows.take(live))
+            parts.append((segment.rows, segment_files.as_arrow(segment.table), segment.search_arrays()))
+        return self._unpickle, (parts, snapshot.settings, snapshot.next_row_number, copy.deepcopy(self._history))
+
+    @classmethod
+    def _unpickle(
+        cls,
+        parts: list[tuple[Rows, bytes, dict[str, Arrays]]],
+        settings: Settings,
+        next_row_number: int,
+        history: files.History,
+    ) -> Self:
+        segments = tuple(
+            Segment(gather_rows([(rows, np.arange(len(rows)))], rows.width), pl.read_ipc(table), **arrays)
+            for rows, table, arrays in parts
+        )
+        return cls(Snapshot(settings, segments, (0,) * len(segments), next_row_number), history)
 
     def search(
         self,
@@ -243,7 +274,7 @@ class Index:
 
     def __repr__(self) -> str:
         undefined = f" ({count:,} undefined)" if (count := self.undefined_rows) else ""
-        has_lists = any(lists_of(segment.corpus) for segment in self.snapshot.segments)
+        has_lists = any(segment.lists for segment in self.snapshot.segments)
         kind = f"inverted lists at recall {self.recall:.3f}" if has_lists else "exact"
         memory = f"{self.nbytes / 1e6:,.1f} MB"
         return f"Index({len(self):,} rows{undefined}, width {self.width}, {self.metric}, {kind}, {memory})"
@@ -285,14 +316,14 @@ class Index:
     @property
     def recall(self) -> float:
         """The mean recall at k = 10 that was measured on sample queries; 1.0 if searches are exact."""
-        all_lists = [lists_of(segment.corpus) for segment in self.snapshot.segments]
+        all_lists = [segment.lists for segment in self.snapshot.segments]
         return min((lists.measured_recall(querying.DEFAULT_K) for lists in all_lists if lists), default=1.0)
 
     @property
     def undefined_rows(self) -> int:
         """How many rows match nothing, because their vector is null, empty, not finite, or zero under cosine."""
         snapshot = self.snapshot
-        defined = [segment.corpus.rows.defined for segment in snapshot.segments]
+        defined = [segment.rows.defined for segment in snapshot.segments]
         return len(snapshot) - int(np.count_nonzero(np.concatenate(defined)[snapshot.live_positions]))
 
     @property

@@ -1,34 +1,85 @@
 """A run of an index's rows. Its vectors and columns never change; removing a row only marks it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from simsearch.index import flat
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
+from simsearch.search.lists import Evidence, ListedCorpus, Lists, lists_of
 from simsearch.search.rows import Rows
+from simsearch.search.training import train
 from simsearch.tables.inputs import frame_of
 from simsearch.tables.keys import Groups
 
+Arrays = Mapping[str, Array]
+
+
+class SavedAs(NamedTuple):
+    """A segment's files in one folder."""
+
+    entry: dict[str, Any]  # in the manifest
+    version: int  # they hold the rows that were live in this version
+    stamps: object  # their sizes and times, which show if they were touched since
+
+
+def lists_for(rows: Rows, recall: float, sample: Rows | None) -> Arrays:
+    """Return the arrays of inverted lists that reach `recall`; none where an exact search is as good."""
+    corpus = train(rows, recall, sample)
+    if (lists := lists_of(corpus)) is None:
+        return {}
+    numbers = {"recall": np.array(recall), "trained_rows": np.array(lists.trained_rows)}
+    return {"centroids": lists.centroids, "lists": corpus.groups(), **lists.evidence._asdict(), **numbers}
+
 
 class Segment:
-    def __init__(self, corpus: Corpus, table: pl.DataFrame) -> None:
-        self.corpus = corpus
+    """`lists` and `codes` are arrays that `search/` has named. They are first read by the first search."""
+
+    def __init__(
+        self, rows: Rows, table: pl.DataFrame, *, lists: Arrays | None = None, codes: Arrays | None = None
+    ) -> None:
+        self.rows = rows
         self.table = table  # the ids, then the kept columns
+        self._lists, self._codes = lists or {}, codes or {}
         self._ids = table.to_series().alias("id")
         # The version of the index that removed each row, or 0. Every snapshot can then share this one array.
-        self.removed_in = np.zeros(len(table), np.int64)
+        self.removed_in = np.zeros(len(table), np.uint32)
+        self.saved_as: dict[Path, SavedAs] = {}
         self._grouping: tuple[list[str], Groups, Corpus] | None = None
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        corpus = Corpus(self.rows)
+        if saved := dict(self._lists):
+            evidence = Evidence(*(saved[name] for name in Evidence._fields))
+            lists = Lists(saved["centroids"], evidence, float(saved["recall"]), int(saved["trained_rows"]))
+            corpus = ListedCorpus(self.rows, saved["lists"], lists)
+        corpus.prepare()
+        return corpus
+
+    @property
+    def lists(self) -> Lists | None:
+        return lists_of(self.corpus) if self._lists else None
+
+    def search_arrays(self) -> dict[str, Arrays]:
+        """Return the `lists` and `codes` to make this segment again with."""
+        return {"lists": dict(self._lists), "codes": {}}
+
+    def keeping(self, live: Array, rows: Rows) -> "Segment":
+        """Return a segment that answers as the live rows of this one do. `rows` is a copy of those."""
+        lists = {**self._lists, "lists": self._lists["lists"][live]} if self._lists else None
+        return Segment(rows, self.table[np.flatnonzero(live)], lists=lists)
 
     def __len__(self) -> int:
         return len(self.removed_in)
 
     @property
     def nbytes(self) -> int:
-        arrays = self.corpus.rows.matrix.nbytes + self.corpus.rows.defined.nbytes + self.removed_in.nbytes
+        arrays = self.rows.unchecked.nbytes + self.rows.defined.nbytes + self.removed_in.nbytes
         grouped = 0 if self._grouping is None else self._grouping[2].nbytes
         return int(arrays + self.corpus.nbytes + grouped + self.table.estimated_size())
 
@@ -63,16 +114,3 @@ class Segment:
             groups = Groups(stored)
             grouping = self._grouping = names, groups, Corpus(self.corpus.rows, groups.of(stored))
         return grouping[2], grouping[1].of(keys)
-
-
-def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
-    """Copy the chosen rows of each part, in order, into a new FAISS index."""
-    matrix, start = flat.allocate(sum(len(chosen) for _rows, chosen in parts), width), 0
-    for rows, chosen in parts:
-        copies = matrix[start : start + len(chosen)]
-        if rows.width:
-            rows.matrix.take(chosen, axis=0, out=copies, mode="clip")  # the default mode copies twice
-        else:
-            copies.fill(0)  # undefined rows, from before any vector had told the width
-        start += len(chosen)
-    return Rows(matrix, np.concatenate([rows.defined[chosen] for rows, chosen in parts]), parts[0][0].metric)

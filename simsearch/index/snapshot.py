@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import OptionError, SchemaError
-from simsearch.index.segment import Segment, gather_rows
+from simsearch.index.mapped import gather_rows
+from simsearch.index.segment import Segment
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits, merge, require_few_hits
 from simsearch.search.rows import Metric, Rows
@@ -44,7 +45,7 @@ class Snapshot:
 
     @cached_property
     def width(self) -> int:
-        return max(segment.corpus.rows.width for segment in self.segments)
+        return max(segment.rows.width for segment in self.segments)
 
     @cached_property
     def schema(self) -> pl.Schema:
@@ -93,11 +94,11 @@ class Snapshot:
         """Copy the vectors at these positions, which must be ascending."""
         pieces = np.split(positions, np.searchsorted(positions, self.starts[1:-1]))
         parts = zip(self.segments, pieces, self.starts, strict=False)
-        return gather_rows([(segment.corpus.rows, piece - start) for segment, piece, start in parts], self.width)
+        return gather_rows([(segment.rows, piece - start) for segment, piece, start in parts], self.width)
 
     def live_rows(self) -> Rows:
         whole = len(self.segments) == 1 and not self.removed[0]
-        return self.segments[0].corpus.rows if whole else self.rows_at(self.live_positions)
+        return self.segments[0].rows if whole else self.rows_at(self.live_positions)
 
     def positions_of(self, ids: pl.Series) -> Array:
         """Return the position of each id; -1 if it is not in the index."""

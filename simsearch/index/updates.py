@@ -1,22 +1,25 @@
 """Removing and appending rows, in amortised time that follows the change."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from simsearch.index.segment import Segment, gather_rows
+from simsearch.index.mapped import merge_rows
+from simsearch.index.segment import Segment, lists_for
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import Array
-from simsearch.search.lists import lists_of
 from simsearch.search.rows import Rows
-from simsearch.search.training import train
 
 # A segment is rewritten once it is down to this share of the rows it was built with.
 LEAST_LIVE_SHARE = 0.8
 # Each segment is more than this many times the next, so there are few, and a row is copied only a few times.
 GROWTH = 3
+# A merge of saved segments makes the next save write them again. So one that takes more than this share of the index
+# waits until there are this many segments, each of which adds to the time of a search.
+SMALL_MERGE_SHARE, MOST_SEGMENTS = 0.025, 6
 
 
 class _Part(NamedTuple):
@@ -27,7 +30,7 @@ class _Part(NamedTuple):
 
 
 def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
-    return Segment(train(rows, settings.recall, settings.sample), table.rechunk())
+    return Segment(rows, table, lists=lists_for(rows, settings.recall, settings.sample))
 
 
 def apply(
@@ -45,7 +48,7 @@ def apply(
         parts = []
         for segment, removed, rows in zip(before.segments, before.removed, marks, strict=True):
             segment.removed_in[rows] = version
-            parts.append(_Part(segment.corpus.rows, segment.table, len(segment) - removed - len(rows), segment))
+            parts.append(_Part(segment.rows, segment.table, len(segment) - removed - len(rows), segment))
         if added is not None:
             parts.append(_Part(*added, len(added[0]), None))
         width = max(part.rows.width for part in parts)
@@ -63,10 +66,23 @@ def apply(
 
 def _runs(parts: list[_Part]) -> list[list[_Part]]:
     """Group the parts that should merge. Only neighbours do, so that row order holds."""
+    parts = [part for part in parts if part.live_count] or parts[-1:]
+    runs = _merged(parts, most_saved_rows=SMALL_MERGE_SHARE * _live_count(parts))
+    return runs if len(runs) <= MOST_SEGMENTS else _merged(parts, most_saved_rows=math.inf)
+
+
+def _live_count(run: list[_Part]) -> int:
+    return sum(part.live_count for part in run)
+
+
+def _merged(parts: list[_Part], most_saved_rows: float) -> list[list[_Part]]:
     runs: list[list[_Part]] = []
-    for part in [part for part in parts if part.live_count] or parts[-1:]:
+    for part in parts:
         run = [part]
-        while runs and sum(p.live_count for p in runs[-1]) <= GROWTH * sum(p.live_count for p in run):
+        while runs and _live_count(runs[-1]) <= GROWTH * _live_count(run):
+            longer = runs[-1] + run
+            if _live_count(longer) > most_saved_rows and any(p.segment and p.segment.saved_as for p in longer):
+                break
             run = runs.pop() + run
         runs.append(run)
     return runs
@@ -77,8 +93,8 @@ def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> t
     first = run[0]
     if len(run) == 1 and first.rows.width == width:
         if first.segment is None:
-            return new_segment(settings, first.rows, first.table), 0
-        lists = lists_of(first.segment.corpus)
+            return new_segment(settings, first.rows, first.table.rechunk()), 0
+        lists = first.segment.lists
         if first.live_count >= LEAST_LIVE_SHARE * (len(first.segment) if lists is None else lists.trained_rows):
             return first.segment, len(first.segment) - first.live_count
 
@@ -88,4 +104,4 @@ def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> t
         chosen = np.arange(len(rows)) if segment is None or whole else np.flatnonzero(segment.is_live(version))
         parts.append((rows, chosen))
         tables.append(table if whole else table[chosen])
-    return new_segment(settings, gather_rows(parts, width), pl.concat(tables, how="vertical_relaxed")), 0
+    return new_segment(settings, merge_rows(parts, width), pl.concat(tables, how="vertical_relaxed", rechunk=True)), 0

@@ -56,6 +56,14 @@ class Rows:
     def take(self, rows: Array | slice) -> "Rows":
         return Rows(np.ascontiguousarray(self.matrix[rows]), np.ascontiguousarray(self.defined[rows]), self.metric)
 
+    def copy_into(self, out: Array, rows: Array) -> None:
+        # NumPy would first copy all the floats if they are unaligned, as in a file, or under its default mode.
+        self.unchecked.view(np.uint8).take(rows, axis=0, out=out.view(np.uint8), mode="clip")
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Return an empty array for codes of these rows, which lies in a file if they do."""
+        return results.allocate(shape, np.dtype(dtype))
+
 
 def squared_lengths(matrix: Array) -> Array:
     """Sum in float64, where no float32 row overflows."""

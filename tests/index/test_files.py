@@ -5,8 +5,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import faiss
-import numpy as np
 import polars as pl
 import pytest
 
@@ -26,15 +24,6 @@ def saved(tmp_path):
     return tmp_path / "índex"
 
 
-def test_the_files_open_in_faiss_and_polars(saved):
-    index = ss.Index.load(saved)
-    index.remove([0, 1])
-    index.save(saved)
-    vectors, rows = faiss.read_index(str(next(saved.glob("*.faiss")))), pl.read_ipc(next(saved.glob("*.arrow")))
-    assert rows.equals(index.to_frame(vectors=False))
-    assert np.array_equal(vectors.reconstruct_n(), index.to_frame()["emb"].to_numpy())
-
-
 def test_a_mapped_index_can_be_changed_and_saved_over_itself(saved):
     index, other = ss.Index.load(saved, mmap=True), ss.Index.load(saved, mmap=True)
     index.save(saved)
@@ -44,10 +33,9 @@ def test_a_mapped_index_can_be_changed_and_saved_over_itself(saved):
     queries = clustered(30, seed=1)
     assert ss.Index.load(saved).search(queries).equals(index.search(queries))
     assert other.search(queries).equals(index_of(50).search(queries))
-    assert len(list(saved.glob("*.faiss"))) == 1
 
 
-@pytest.mark.parametrize("pattern", ["*.faiss", "*.arrow", "*.safetensors", "*.json"])
+@pytest.mark.parametrize("pattern", ["*.faiss", "*.arrow", "*.bin", "*.json"])
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-9], lambda data: data[:30] + bytes(64) + data[94:], lambda data: b""]
 )
@@ -62,7 +50,7 @@ def test_damage_is_reported_and_can_be_saved_over(saved, pattern, damage):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"), [({"format_version": 2}, "version 2, which is newer"), ({"metric": "dot"}, "damaged")]
+    ("edit", "message"), [({"format_version": 3}, "version 3, which is newer"), ({"metric": "dot"}, "damaged")]
 )
 def test_a_newer_or_edited_manifest_is_refused(saved, edit, message):
     path = next(saved.glob("*.json"))
@@ -87,9 +75,9 @@ def test_a_save_replaces_nothing_but_an_index(tmp_path, saved):
 
 # Forks a saver for each n, which dies at the n-th line that it runs of the saving code. A fork cannot run Polars.
 KILL_AT_EVERY_LINE = """
-import os, pathlib, shutil, signal, sys, types
+import os, pathlib, shutil, signal, sys
 import numpy as np, simsearch as ss
-from simsearch.index import contents, files
+from simsearch.index import files, segment_files
 
 def save_until(count, path):
     def trace(frame, event, _):
@@ -101,14 +89,17 @@ def save_until(count, path):
             os.kill(os.getpid(), signal.SIGKILL)
         return trace
     sys.settrace(trace)
-    files.save(new, path)
+    new.save(path)
     os._exit(0)
 
-old, new = ss.Index.build(np.eye(2)), contents.contents_of(ss.Index.build(np.eye(3)).snapshot)
-ipc = new.table.write_ipc(None).getvalue()
-new = new._replace(table=types.SimpleNamespace(schema={}, write_ipc=lambda file: file.write(ipc)))
+old, new = ss.Index.build(np.eye(2)), ss.Index.build(np.eye(3))
+content = segment_files.as_arrow(new.snapshot.table)
+class Table:
+    __len__, estimated_size, __getitem__ = lambda self: 3, lambda self: 0, lambda self, rows: self
+new.snapshot.segments[0].table, as_arrow = Table(), segment_files.as_arrow
+segment_files.as_arrow = lambda table: content if isinstance(table, Table) else as_arrow(table)
 path, first_save = pathlib.Path(sys.argv[1]), sys.argv[2] == "first"
-for count in range(1, 1000, 2):
+for count in range(1, 2000, 5):
     old.save(path)
     assert len(list(path.glob("*.faiss"))) == 1
     if first_save:

@@ -23,6 +23,7 @@ def _watched() -> bool:
 class _Work:
     description: str
     total: float | None
+    at_once: bool = False
     done: float = 0.0
     started: float = field(default_factory=time.monotonic)
     ended: threading.Event = field(default_factory=threading.Event)
@@ -45,9 +46,14 @@ class _Work:
 _steps: list[_Work] = []  # work that began within the work on display
 
 
+def _step_to_show() -> _Work | None:
+    lasting = [step for step in _steps[:1] if time.monotonic() - step.started >= QUIET_SECONDS]
+    return next(iter([step for step in _steps if step.at_once] + lasting), None)
+
+
 def _show(work: _Work) -> None:
     """Draw the bar on a thread of its own, so that it appears even during a long first step."""
-    if work.ended.wait(QUIET_SECONDS):
+    if not work.at_once and work.ended.wait(QUIET_SECONDS):
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
@@ -59,12 +65,12 @@ def _show(work: _Work) -> None:
     with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         description = "".join(character if character.isprintable() else "?" for character in work.description)
         task = bar.add_task(description, total=work.total, left="")
-        step_task = bar.add_task("  this step", visible=False, left="")
+        step_task = bar.add_task("", total=None, visible=False, left="")
         while not work.ended.is_set():
-            step = next((step for step in _steps[:1] if time.monotonic() - step.started >= QUIET_SECONDS), work)
-            bar.update(
-                step_task, visible=step is not work, total=step.total, completed=step.done, left=step.time_left()
-            )
+            step = _step_to_show() or work
+            title = f"  {step.description if step.at_once else 'this step'}"
+            bar.update(step_task, description=title, visible=step is not work)
+            bar.update(step_task, total=step.total, completed=step.done, left=step.time_left())
             bar.update(task, completed=work.done, left=work.time_left(), refresh=True)
             work.ended.wait(_REFRESH_SECONDS)
 
@@ -84,13 +90,16 @@ def hidden() -> Iterator[None]:
 
 
 @contextmanager
-def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield a thread-safe `advance(amount)`. Work shows once it has run a while; work within it is a second line."""
+def progress(description: str, total: float | None, *, at_once: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yield a thread-safe `advance(amount)`. Work within other work is a second line.
+
+    Work shows once it has run a while, unless `at_once` says that it is known to be slow.
+    """
     if not _watched():
         yield lambda amount: None
         return
 
-    work = _Work(description, total)
+    work = _Work(description, total, at_once)
     if not _display.acquire(blocking=False):
         _steps.append(work)
         try:

@@ -2,10 +2,13 @@ import io
 import re
 import sys
 import threading
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 from simsearch import progress
+from simsearch.kernels import jit, scores
 
 
 class Terminal(io.StringIO):
@@ -60,3 +63,17 @@ def test_no_bar_is_started_unwatched_or_hidden(watch):
         assert not drawing()
     with progress.progress("shown", 1):
         assert drawing()
+
+
+@pytest.mark.parametrize("within_other_work", [False, True])
+def test_the_wait_for_the_compiler_is_named_only_the_first_time(watch, monkeypatch, tmp_path, within_other_work):
+    def score():
+        terminal = watch(Terminal())
+        monkeypatch.setattr(progress, "QUIET_SECONDS", 0 if within_other_work else 3600)
+        with progress.progress("Searching", 1) if within_other_work else nullcontext():
+            jit.kernel(scores.norm.py_func)(np.empty((1, 1)), np.ones((1, 2)))
+        return terminal.getvalue()
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert "Compiling for this CPU" in score()
+    assert "Compiling" not in score()

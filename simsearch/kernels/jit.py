@@ -3,15 +3,18 @@
 import hashlib
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
+
+from simsearch.progress import progress
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,6 +57,27 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         if self._allocates:
             rtsys.initialize(context)
         return self._load_overload(signature, context)
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Says on a terminal what the wait is. Numba compiles on one thread at a time, and only what is not cached."""
+
+    def __init__(self) -> None:
+        self._dispatcher, self._shown = None, ExitStack()
+
+    def on_start(self, compiling: Any) -> None:
+        dispatcher = compiling.data["dispatcher"]
+        if self._dispatcher is None and str(dispatcher.py_func.__module__).startswith(f"{__package__}."):
+            self._dispatcher = dispatcher
+            self._shown.enter_context(progress("Compiling for this CPU (first use only)", None, at_once=True))
+
+    def on_end(self, compiling: Any) -> None:
+        if compiling.data["dispatcher"] is self._dispatcher:
+            self._dispatcher = None
+            self._shown.close()
+
+
+event.register("numba:compile", _CompileNotice())
 
 
 def kernel(function: Function, *, allocates: bool = False) -> Function:

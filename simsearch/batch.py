@@ -1,27 +1,39 @@
 """The Arrow scorer."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from simsearch.errors import OptionError, SchemaError, require_columns, require_unused
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.vectors.arrow import ArrowData
 
 
 class BatchScorer:
-    """Appends a measure's score to Arrow data. It can be pickled, and shared between threads.
+    """Appends a measure's score to Arrow data.
 
-    The operands follow the measure, in its order, with the label last. Each is a column name or a constant.
+    It can be pickled, shared between threads, and used in a forked process.
 
-    >>> import pyarrow as pa, simsearch as ss
-    >>> scorer = ss.BatchScorer(ss.Cosine(), "a", [1, 0])
-    >>> scorer(pa.table({"a": [[3.0, 4.0], None]}))["score"].to_pylist()
-    [0.6, None]
+    Args:
+        measure: A built-in measure, a learned one or your own.
+        *operands: The measure's operands, in its order. Each is a column name or a constant, and at least one is a
+            column.
+        label: The label of a loss, as a column name or a constant. None if the measure has none, or it is the last
+            operand.
+        output: The name of the new column.
+
+    Examples:
+        >>> import pyarrow as pa, simsearch as ss
+        >>> scorer = ss.BatchScorer(ss.Cosine(), "a", [1, 0])
+        >>> scorer(pa.table({"a": [[3.0, 4.0], None]}))["score"].to_pylist()
+        [0.6, None]
     """
 
-    def __init__(self, measure: Measure, *operands: Any, label: Any = None, output: str = "score") -> None:
+    def __init__(
+        self, measure: Measure, *operands: ArrayLike, label: str | int | None = None, output: str = "score"
+    ) -> None:
         operands += () if label is None else (label,)
         check_operand_count(measure, len(operands))
         self.measure, self.output = measure, output
@@ -37,10 +49,21 @@ class BatchScorer:
         operands = ", ".join(repr(operand) if isinstance(operand, str) else "constant" for operand in self._operands)
         return f"BatchScorer({self.measure!r}, {operands}, output={self.output!r})"
 
-    def __call__(self, data: Any) -> Any:
-        """Return the input's columns, then the score.
+    def __call__(self, data: ArrowData) -> pa.RecordBatch | pa.Table | pa.RecordBatchReader:
+        """Score Arrow data.
 
-        A batch gives a batch and a table a table. Any other Arrow stream gives a reader that scores as it is read.
+        Args:
+            data: A `RecordBatch`, a `Table`, or anything else that exports an Arrow stream, such as a reader, a DuckDB
+                relation or a Polars frame.
+
+        Returns:
+            The input's columns, not copied, then the score. A batch gives a batch and a table a table. Any other stream
+            gives a `RecordBatchReader` that scores each batch as it is read.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> BatchScorer(ss.Dot(), "a", "a")(pa.table({"a": [[3, 4]]})).to_pylist()
+            [{'a': [3, 4], 'score': 25.0}]
         """
         if isinstance(data, pa.RecordBatch | pa.Table):
             return self._append(self._bind(data.schema), data, first_row=0)
@@ -62,7 +85,9 @@ class BatchScorer:
         operands = [(name, schema.field(name).type) if isinstance(name, str) else name for name in self._operands]
         return BoundMeasure(self.measure, operands)
 
-    def _append(self, bound: BoundMeasure, data: Any, *, first_row: int) -> Any:
+    def _append(
+        self, bound: BoundMeasure, data: pa.RecordBatch | pa.Table, *, first_row: int
+    ) -> pa.RecordBatch | pa.Table:
         scores = bound.score([data.column(name) for name in self._columns], first_row=first_row)
         return data.append_column(self.output, scores)
 

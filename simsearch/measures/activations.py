@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simsearch.errors import OptionError, require_choice
 from simsearch.kernels.jit import Array
 from simsearch.measures.inner_product import InnerProduct, Transform
 
-Activation: TypeAlias = str | Callable[[Array], Any] | None
+Activation: TypeAlias = str | Callable[[Array], ArrayLike] | None
 
 
 def _sigmoid(x: Array) -> Any:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simsearch import parallel
 from simsearch.errors import OptionError, SchemaError
@@ -14,6 +15,7 @@ from simsearch.kernels.jit import Array
 from simsearch.kernels.operands import Operand
 from simsearch.measures.inner_product import InnerProduct
 from simsearch.vectors.arrays import ArrayVectors, as_vectors
+from simsearch.vectors.arrow import ArrowData
 from simsearch.vectors.base import (
     COPY_BYTES,
     Block,
@@ -33,13 +35,29 @@ Fill = TypeVar("Fill", bound=Callable[..., None])
 class Measure(ABC):
     """A similarity, distance or loss, computed row by row.
 
-    Call it on arrays, or hand it to `.sim.score` or `BatchScorer`. A subclass is immutable, and defines `fill`.
+    Call it on arrays, or hand it to `.sim.score`, `BatchScorer` or `join`. To write your own, make an immutable
+    subclass that defines `fill`. Null rows, column layouts and threads are handled for it.
+
+    Attributes:
+        vector_operands: The names of the vectors that it takes.
+        labelled: Whether a label follows the vectors.
+        higher_is_closer: False for a distance or a loss.
+        symmetric: Whether swapping the two vectors leaves the score unchanged.
+
+    Examples:
+        >>> class Chebyshev(Measure):
+        ...     higher_is_closer = False
+        ...
+        ...     def fill(self, out, a, b):
+        ...         out[:] = np.abs(a.astype(float) - b).max(axis=1)
+        >>> Chebyshev()([0, 0], [3, 4])
+        4.0
     """
 
     vector_operands: ClassVar[tuple[str, ...]] = ("a", "b")
-    labelled: ClassVar[bool] = False  # whether a label follows the vectors
+    labelled: ClassVar[bool] = False
     higher_is_closer: ClassVar[bool] = True
-    symmetric: ClassVar[bool] = False  # whether swapping the two vectors leaves the score unchanged
+    symmetric: ClassVar[bool] = False
     undefined_together: ClassVar[bool] = False  # whether one NaN among a row's numbers means that all are NaN
 
     def __init_subclass__(cls) -> None:
@@ -59,10 +77,13 @@ class Measure(ABC):
 
     @abstractmethod
     def fill(self, out: Array, *operands: Array) -> None:
-        """Write a block's scores into `out`, with NaN where a score is undefined.
+        """Write the scores of one block of rows. A subclass defines this, and users do not call it.
 
-        Each operand is a C-contiguous matrix of any accepted dtype, with one row per score, or a single row to pair
-        with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one boolean column.
+        Args:
+            out: Where the scores go, with NaN where a score is undefined.
+            *operands: A C-contiguous matrix for each operand, of any accepted dtype, with one row per score or a single
+                row to pair with all. It may hold NaN or arbitrary numbers, and must not be written to. Labels are one
+                boolean column.
         """
 
     def inner_product(self, width: int) -> InnerProduct | None:
@@ -105,8 +126,21 @@ class Measure(ABC):
         self.check_widths(vector_types)
         return score_dtype(vector_types)
 
-    def __call__(self, *operands: Any) -> Any:
-        """Score arrays over their last axis, broadcasting the others. Single vectors give a float; undefined is NaN."""
+    def __call__(self, *operands: ArrayLike | ArrowData) -> Any:
+        """Score arrays over their last axis, broadcasting the others.
+
+        Args:
+            *operands: The vectors, then any label. Each is an array, a list, a PyTorch tensor, or a Polars, Arrow or
+                pandas column. A column pairs row by row, or with one vector.
+
+        Returns:
+            An array of scores, with NaN where one is undefined. Single vectors give a float.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> ss.Dot()([[1, 2], [3, 4]], [1, 1]).tolist()
+            [3.0, 7.0]
+        """
         self.check_count(len(operands))
         columns: list[Vectors] = [
             as_vectors(f"operand {name!r}", operand)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simsearch.errors import OptionError, SchemaError
 from simsearch.kernels import scores
@@ -30,10 +31,17 @@ _DOT, _COSINE = Dot(), Cosine()
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Bilinear(Learned):
-    """activation(xᵀWy + bias), for a weight of shape (width of x, width of y).
+    """The learned similarity activation(xᵀWy + bias), of two vectors that may differ in width.
 
-    >>> Bilinear([[1, 0, 2], [0, 1, 0]], bias=0.5)([1, 2], [3, 4, 5])
-    21.5
+    Args:
+        weight: W, of shape (width of x, width of y).
+        bias: A number that is added before the activation.
+        activation: "sigmoid", "tanh", "relu", "gelu" (the exact form), or None for none. Or a function from a float64
+            array to one of the same shape, which is called on a block of rows at a time, from several threads.
+
+    Examples:
+        >>> Bilinear([[1, 0, 2], [0, 1, 0]], bias=0.5)([1, 2], [3, 4, 5])
+        21.5
     """
 
     weight: Array
@@ -41,13 +49,27 @@ class Bilinear(Learned):
     activation: Activation
     settings = ("activation",)
 
-    def __init__(self, weight: Any, bias: Any = 0.0, activation: Activation = None) -> None:
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = 0.0, activation: Activation = None) -> None:
         weight = read_weights("weight", weight, ("width of a", "width of b"))
         self._set(weight=weight, bias=read_scalar_bias(bias), activation=checked_activation(activation))
 
     @classmethod
     def random(cls, width_a: int, width_b: int | None = None, *, activation: Activation = None, seed: int = 0) -> Self:
-        """Return Xavier-uniform weights and no bias."""
+        """Make a measure with Xavier-uniform weights and no bias.
+
+        Args:
+            width_a: The width of the first operand.
+            width_b: The width of the second. None means `width_a`.
+            activation: Applied to the score, as in the constructor. None applies nothing.
+            seed: Decides the weights.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> Bilinear.random(4, 2).weight.shape
+            (4, 2)
+        """
         return cls(xavier(seed, (width_a, width_a if width_b is None else width_b))[0], 0.0, activation)
 
     def state_dict(self) -> dict[str, Array]:
@@ -96,10 +118,17 @@ class Bilinear(Learned):
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Trilinear(Learned):
-    """activation(wᵀ[x, y, x * y] + bias), for a weight three times as long as the vectors.
+    """The learned similarity activation(wᵀ[x, y, x * y] + bias).
 
-    >>> Trilinear([1, 0, 0, 1, 10, 10])([1, 2], [3, 4])
-    115.0
+    Args:
+        weight: w, a vector three times as long as x.
+        bias: A number that is added before the activation.
+        activation: "sigmoid", "tanh", "relu", "gelu" (the exact form), or None for none. Or a function from a float64
+            array to one of the same shape, which is called on a block of rows at a time, from several threads.
+
+    Examples:
+        >>> Trilinear([1, 0, 0, 1, 10, 10])([1, 2], [3, 4])
+        115.0
     """
 
     weight: Array
@@ -107,7 +136,7 @@ class Trilinear(Learned):
     activation: Activation
     settings = ("activation",)
 
-    def __init__(self, weight: Any, bias: Any = 0.0, activation: Activation = None) -> None:
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = 0.0, activation: Activation = None) -> None:
         weight = read_weights("weight", weight, ("3 x width",))
         if len(weight) % 3:
             raise SchemaError(f"weight should be three times as long as the vectors; found length {len(weight)}")
@@ -115,7 +144,20 @@ class Trilinear(Learned):
 
     @classmethod
     def random(cls, width: int, *, activation: Activation = None, seed: int = 0) -> Self:
-        """Return Xavier-uniform weights and no bias."""
+        """Make a measure with Xavier-uniform weights and no bias.
+
+        Args:
+            width: The width of the operands.
+            activation: Applied to the score, as in the constructor. None applies nothing.
+            seed: Decides the weights.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> Trilinear.random(4).weight.shape
+            (12,)
+        """
         return cls(xavier(seed, (1, 3 * whole_number("width", width)))[0][0], 0.0, activation)
 
     def state_dict(self) -> dict[str, Array]:
@@ -153,22 +195,40 @@ class Trilinear(Learned):
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Projection(Learned):
-    """The cosine of xW + bias and yW + bias, for a weight of shape (width, projected width).
+    """The cosine of two vectors after the same linear map: of xW + bias and yW + bias.
 
-    >>> Projection([[1, 0], [0, 1], [0, 0]])([3, 4, 9], [4, 3, -9])
-    0.96
+    Args:
+        weight: W, of shape (width, projected width).
+        bias: A vector of the projected width. None adds nothing.
+
+    Examples:
+        >>> Projection([[1, 0], [0, 1], [0, 0]])([3, 4, 9], [4, 3, -9])
+        0.96
     """
 
     weight: Array
     bias: Array | None
 
-    def __init__(self, weight: Any, bias: Any = None) -> None:
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
         weight, bias = read_weight_and_bias(weight, bias)
         self._set(weight=weight, bias=bias)
 
     @classmethod
     def random(cls, width: int, projected: int | None = None, *, seed: int = 0) -> Self:
-        """Return Xavier-uniform weights and a zero bias."""
+        """Make a measure with Xavier-uniform weights and a zero bias.
+
+        Args:
+            width: The width of the operands.
+            projected: The width after the map. None means `width`.
+            seed: Decides the weights.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> Projection.random(4, 2).weight.shape
+            (4, 2)
+        """
         (weight,) = xavier(seed, (width, width if projected is None else projected))
         return cls(weight, np.zeros_like(weight[0]))
 
@@ -189,12 +249,13 @@ class Projection(Learned):
 
     @cached_property
     def project(self) -> Project:
-        """Call this on an array or a column, for xW + bias as an array. An undefined row is all NaN.
+        """The map itself. Call it on an array or a column, for xW + bias as an array.
 
-        The plain cosine of projected vectors is this measure, so they can be searched.
+        An undefined row is all NaN. The plain cosine of projected vectors is this measure.
 
-        >>> Projection([[1], [10]], bias=[0.5]).project([[1, 2], [3, 4]]).tolist()
-        [[21.5], [43.5]]
+        Examples:
+            >>> Projection([[1], [10]], bias=[0.5]).project([[1, 2], [3, 4]]).tolist()
+            [[21.5], [43.5]]
         """
         return Project(self.weight, self.bias)
 
@@ -212,10 +273,19 @@ class Projection(Learned):
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class MultiHead(Learned):
-    """Projects x and y, cuts each into `num_heads` equal parts, and gives `inner` of each pair of parts.
+    """Several similarities at once: project x and y, cut each into equal parts, and score each pair of parts.
 
-    >>> MultiHead(np.eye(4), np.eye(4), 2)([1, 2, 3, 4], [1, 1, 1, 1]).tolist()
-    [3.0, 7.0]
+    The result is an Array column, or a trailing axis, with a score for each head.
+
+    Args:
+        projection_a: The matrix that x is multiplied by, of shape (width, projected width).
+        projection_b: The same for y.
+        num_heads: The number of parts. It divides both projected widths.
+        inner: Scores each pair of parts. It is any measure that gives one score for two vectors, learned ones included.
+
+    Examples:
+        >>> MultiHead(np.eye(4), np.eye(4), 2)([1, 2, 3, 4], [1, 1, 1, 1]).tolist()
+        [3.0, 7.0]
     """
 
     projection_a: Array
@@ -224,7 +294,7 @@ class MultiHead(Learned):
     inner: Measure
     settings = ("num_heads", "inner")
 
-    def __init__(self, projection_a: Any, projection_b: Any, num_heads: int, inner: Measure = _DOT) -> None:
+    def __init__(self, projection_a: ArrayLike, projection_b: ArrayLike, num_heads: int, inner: Measure = _DOT) -> None:
         num_heads = whole_number("num_heads", num_heads)
         if not isinstance(inner, Measure) or len(inner.vector_operands) != 2 or inner.labelled or inner.score_shape:
             raise OptionError(f"inner should give one score for two vectors, as simsearch.Dot() does; found {inner!r}")
@@ -250,7 +320,24 @@ class MultiHead(Learned):
         inner: Measure = _DOT,
         seed: int = 0,
     ) -> Self:
-        """Return Xavier-uniform projections. `width_b` defaults to `width_a`, and a projected width to its side's."""
+        """Make a measure with Xavier-uniform projections.
+
+        Args:
+            width_a: The width of the first operand.
+            width_b: The width of the second. None means `width_a`.
+            num_heads: The number of parts.
+            projected_a: The width of the first projection. None means `width_a`.
+            projected_b: The width of the second projection. None means `width_b`.
+            inner: Scores each pair of parts; the dot product by default.
+            seed: Decides the weights.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> MultiHead.random(8, num_heads=4)(np.ones(8), np.ones(8)).shape
+            (4,)
+        """
         width_b = width_a if width_b is None else width_b
         shape_a = width_a, width_a if projected_a is None else projected_a
         shape_b = width_b, width_b if projected_b is None else projected_b

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simsearch.errors import OptionError, StorageError
 from simsearch.kernels.jit import Array
@@ -23,7 +24,16 @@ class Learned(Measure):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Array]:
-        """Return the weights under the names, and in the layout, that `from_state_dict` takes."""
+        """Export the weights.
+
+        Returns:
+            The arrays, under the names and in the layout that `from_state_dict` takes.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> list(ss.Bilinear.random(2).state_dict())
+            ['weight_matrix', 'bias']
+        """
 
     @classmethod
     @abstractmethod
@@ -31,8 +41,25 @@ class Learned(Measure):
         """Build the measure, taking out of `settings` those that it uses."""
 
     @classmethod
-    def from_state_dict(cls, state_dict: Mapping[str, Any], *, prefix: str = "", **settings: Any) -> Self:
-        """Build the measure from PyTorch's weights. State what those cannot tell, even if it is `activation=None`."""
+    def from_state_dict(cls, state_dict: Mapping[str, ArrayLike], *, prefix: str = "", **settings: Any) -> Self:
+        """Build the measure from PyTorch's weights, without importing PyTorch.
+
+        Args:
+            state_dict: Tensors or arrays by name. AllenNLP's leading underscores are ignored.
+            prefix: Picks one module of a whole model, such as "head". The default takes the top level.
+            **settings: What a state dict does not hold, which must all be stated: `activation` (even if it is None) for
+                `Bilinear` and `Trilinear`; `num_heads` and `inner` for `MultiHead`. For an `inner` with weights, pass
+                its class and its own settings.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> state = {"head.weight_matrix": [[2.0]], "head.bias": [1.0]}
+            >>> ss.Bilinear.from_state_dict(state, prefix="head", activation=None)([3], [4])
+            25.0
+        """
         measure = cls._build(State(state_dict, prefix), settings)
         if settings:
             raise OptionError(f"this {cls.__name__} has no setting {', '.join(map(repr, settings))}")
@@ -48,12 +75,37 @@ class Learned(Measure):
         return self._from_state(state, {name: getattr(self, name) for name in self.settings}) == self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. An earlier file stays whole if this fails."""
+        """Write the measure as a safetensors file. A callable activation cannot be saved.
+
+        Args:
+            path: Where to write. An earlier file stays whole if this fails.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> ss.Bilinear.random(2, activation="tanh").save("head.safetensors")
+            >>> ss.Bilinear.load("head.safetensors")
+            Bilinear(weight=<2 x 2>, bias=0.0, activation='tanh')
+        """
         write_file(path, self.state_dict(), _describe(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, prefix: str = "", **settings: Any) -> Self:
-        """Read what `save` wrote, or a state dict in a safetensors file, with the options of `from_state_dict`."""
+        """Read what `save` wrote, or a state dict in a safetensors file.
+
+        Args:
+            path: The file. Its tensors may be float16, bfloat16, float32 or float64.
+            prefix: Picks one module of a whole model, such as "head". The default takes the top level.
+            **settings: For a state dict, as in `from_state_dict`. A file from `save` needs none.
+
+        Returns:
+            The measure.
+
+        Examples:
+            >>> import simsearch as ss
+            >>> ss.Bilinear.random(2, activation="tanh").save("head.safetensors")
+            >>> ss.Bilinear.load("head.safetensors")
+            Bilinear(weight=<2 x 2>, bias=0.0, activation='tanh')
+        """
         tensors, description = read_file(path)
         if description is None:
             if cls is Learned:

@@ -22,10 +22,16 @@ def _pair_and_labels(a: Operand, b: Operand, similar: Operand) -> tuple[Operand,
 
 @dataclass(frozen=True)
 class CosineEmbeddingLoss(Measure):
-    """1 - cos for a similar pair, and max(0, cos - margin) for a dissimilar one.
+    """The loss 1 - cos for a similar pair, and max(0, cos - margin) for a dissimilar one.
 
-    >>> CosineEmbeddingLoss()([1, 0, 0], [0, 1, 0], 1)
-    1.0
+    Its operands are two vectors and a label.
+
+    Args:
+        margin: A dissimilar pair costs nothing once its cosine is down to this.
+
+    Examples:
+        >>> CosineEmbeddingLoss()([1, 0, 0], [0, 1, 0], 1)
+        1.0
     """
 
     margin: float = 0.0
@@ -54,12 +60,17 @@ class _DistanceLoss(Measure):
 
 @dataclass(frozen=True)
 class ContrastiveLoss(_DistanceLoss):
-    """d² / 2 for a similar pair at distance d, and max(0, margin - d)² / 2 for a dissimilar one.
+    """The loss d² / 2 for a similar pair at distance d, and max(0, margin - d)² / 2 for a dissimilar one.
 
-    The cosine distance is 1 - cos.
+    Its operands are two vectors and a label.
 
-    >>> ContrastiveLoss()([1, 0], [1, 0], 0)
-    0.125
+    Args:
+        margin: A dissimilar pair costs nothing once it is this far apart.
+        distance: How distance is measured: "cosine" (1 - cos), "euclidean" or "manhattan".
+
+    Examples:
+        >>> ContrastiveLoss()([1, 0], [1, 0], 0)
+        0.125
     """
 
     margin: float = 0.5
@@ -74,10 +85,15 @@ class ContrastiveLoss(_DistanceLoss):
 
 @dataclass(frozen=True)
 class TripletLoss(_DistanceLoss):
-    """max(0, d(anchor, positive) - d(anchor, negative) + margin).
+    """The loss max(0, d(anchor, positive) - d(anchor, negative) + margin), of those three operands.
 
-    >>> TripletLoss()([0, 0], [3, 4], [0, 2])
-    4.0
+    Args:
+        margin: How much further away than the positive the negative should be.
+        distance: How distance is measured: "cosine" (1 - cos), "euclidean" or "manhattan".
+
+    Examples:
+        >>> TripletLoss()([0, 0], [3, 4], [0, 2])
+        4.0
     """
 
     margin: float = 1.0

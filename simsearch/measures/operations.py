@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from simsearch import parallel
 from simsearch.errors import SchemaError
@@ -86,7 +86,7 @@ class Project(Measure):
     vector_operands = ("vectors",)
     undefined_together = True
 
-    def __init__(self, weight: Any, bias: Any = None) -> None:
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
         self._map = LinearMap(*read_weight_and_bias(weight, bias))
 
     @property

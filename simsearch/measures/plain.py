@@ -16,10 +16,11 @@ from simsearch.options import finite_number
 
 @dataclass(frozen=True)
 class Cosine(Measure):
-    """a·b / (|a| |b|), in [-1, 1]. Undefined for a zero vector.
+    """The cosine similarity, a·b / (|a| |b|). It lies in [-1, 1], and is undefined for a zero vector.
 
-    >>> Cosine()([3, 4], [4, 3])
-    0.96
+    Examples:
+        >>> Cosine()([3, 4], [4, 3])
+        0.96
     """
 
     @takes_picked
@@ -32,10 +33,15 @@ class Cosine(Measure):
 
 @dataclass(frozen=True)
 class Dot(Measure):
-    """a·b, divided by √d if `scale` is True, or multiplied by `scale` if it is a number.
+    """The dot product, a·b.
 
-    >>> Dot(scale=True)([1, 1, 1, 1], [1, 2, 3, 4])
-    5.0
+    Args:
+        scale: False leaves the product as it is. True divides it by the square root of the width. A number multiplies
+            it.
+
+    Examples:
+        >>> Dot(scale=True)([1, 1, 1, 1], [1, 2, 3, 4])
+        5.0
     """
 
     scale: bool | float = False
@@ -71,8 +77,9 @@ class Dot(Measure):
 class Euclidean(Measure):
     """The straight-line distance |a - b|.
 
-    >>> Euclidean()([0, 0], [3, 4])
-    5.0
+    Examples:
+        >>> Euclidean()([0, 0], [3, 4])
+        5.0
     """
 
     higher_is_closer = False
@@ -92,8 +99,9 @@ class Euclidean(Measure):
 class Manhattan(Measure):
     """The sum of absolute differences.
 
-    >>> Manhattan()([0, 0], [3, 4])
-    7.0
+    Examples:
+        >>> Manhattan()([0, 0], [3, 4])
+        7.0
     """
 
     higher_is_closer = False

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import xxhash
+from numpy.typing import ArrayLike
 
 from simsearch import atomic
 from simsearch.errors import DataError, SchemaError, StorageError
@@ -26,7 +27,7 @@ _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _MOST_KEYS_SHOWN = 12
 
 
-def read_weights(name: str, value: Any, *shapes: tuple[int | str, ...]) -> Array:
+def read_weights(name: str, value: ArrayLike, *shapes: tuple[int | str, ...]) -> Array:
     """Return a read-only float32 or float64 copy that has one of the shapes. A word there stands for any length."""
     array = as_numbers(name, value)
     if array.dtype.kind not in "fiu":
@@ -48,11 +49,11 @@ def _has_shape(array: Array, shape: tuple[int | str, ...]) -> bool:
     )
 
 
-def read_scalar_bias(value: Any) -> float:
+def read_scalar_bias(value: ArrayLike | None) -> float:
     return 0.0 if value is None else float(read_weights("bias", value, (), (1,)).item())
 
 
-def read_weight_and_bias(weight: Any, bias: Any) -> tuple[Array, Array | None]:
+def read_weight_and_bias(weight: ArrayLike, bias: ArrayLike | None) -> tuple[Array, Array | None]:
     matrix = read_weights("weight", weight, ("width", "projected width"))
     return matrix, None if bias is None else read_weights("bias", bias, matrix.shape[1:])
 
@@ -73,7 +74,7 @@ def _plain(key: str) -> str:
 class State:
     """The entries of a state dict under a prefix. AllenNLP's leading underscores are ignored."""
 
-    def __init__(self, entries: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, entries: Mapping[str, ArrayLike], prefix: str = "") -> None:
         if not isinstance(entries, Mapping):
             found = type(entries).__name__
             raise SchemaError(f"expected a state dict, such as module.state_dict(); found {found}")

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
@@ -18,6 +18,12 @@ _ELEMENTS = {getattr(pa, name)().id: np.dtype(name) for name in _NUMBERS} | {pa.
 _LISTS = (pa.FixedSizeListType, pa.ListType, pa.LargeListType)
 # Chunks under this size cost more to visit one by one than to copy together.
 _SMALL_CHUNK_BYTES = 256 << 10
+
+
+class ArrowData(Protocol):
+    """Anything that exports an Arrow stream: a table, a reader or a column."""
+
+    def __arrow_c_stream__(self) -> object: ...
 
 
 def is_arrow(value: object) -> bool:

@@ -29,13 +29,22 @@ MOST_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Labeler:
-    """Labels a pair true if its score reaches `match`, else false if it is no closer than `non_match`, else null.
+    """Two thresholds that turn scores into labels. Make one with `calibrate` or `from_thresholds`.
 
-    A threshold of None labels nothing. Make a labeler with `calibrate` or `from_thresholds`.
+    A pair is labelled true if its score reaches `match`, else false if it is no closer than `non_match`, else null for
+    review. Both thresholds are inclusive.
 
-    >>> labeler = Labeler.from_thresholds(0.9, 0.5)
-    >>> pl.DataFrame({"score": [0.9, 0.7, 0.5]}).select(labeler.label("score")).to_series().to_list()
-    [True, None, False]
+    Args:
+        match: The threshold for true. None labels nothing true.
+        non_match: The threshold for false. None labels nothing false.
+        higher_is_closer: False if the score is a distance.
+        report: `calibrate`'s figures on the held-out pairs, and its notes on what is guaranteed. None if the thresholds
+            were given.
+
+    Examples:
+        >>> labeler = Labeler.from_thresholds(0.9, 0.5)
+        >>> pl.DataFrame({"score": [0.9, 0.7, 0.5]}).select(labeler.label("score")).to_series().to_list()
+        [True, None, False]
     """
 
     match: float | None
@@ -61,7 +70,22 @@ class Labeler:
     def from_thresholds(
         cls, match: float, non_match: float | None = None, *, higher_is_closer: bool = True
     ) -> "Labeler":
-        """Make a labeler from given thresholds. With `match` alone, every other score is a non-match."""
+        """Make a labeler from given thresholds, without calibration.
+
+        Args:
+            match: A score that reaches this is labelled true.
+            non_match: A score that is no closer than this is labelled false. None labels every other score false, and
+                leaves nothing for review.
+            higher_is_closer: False if the score is a distance.
+
+        Returns:
+            The labeler.
+
+        Examples:
+            >>> print(Labeler.from_thresholds(0.4, 0.9, higher_is_closer=False))
+            match:     score <= 0.4
+            non-match: score >= 0.9
+        """
         return cls(match, match if non_match is None else non_match, higher_is_closer=higher_is_closer)
 
     def __str__(self) -> str:
@@ -83,7 +107,19 @@ class Labeler:
         return accepted, self._reaches(-never if self.non_match is None else self.non_match, scores)
 
     def label(self, score: str | pl.Expr = "score") -> pl.Expr:
-        """Return a Boolean expression named "label". It is null for review, and for a null, NaN or infinite score."""
+        """Label a column of scores.
+
+        Args:
+            score: The column's name, or a numeric expression.
+
+        Returns:
+            A Boolean expression named "label". It is null for review, and for a null, NaN or infinite score.
+
+        Examples:
+            >>> frame = pl.DataFrame({"score": [0.9, 0.1, None]})
+            >>> frame.select(Labeler.from_thresholds(0.5).label())["label"].to_list()
+            [True, False, None]
+        """
         if not isinstance(score, str | pl.Expr):
             raise OptionError(f"label takes a column's name or a Polars expression; found {type(score).__name__}")
         return with_dtypes([pl.col(score) if isinstance(score, str) else score], self._label_typed).alias("label")
@@ -103,15 +139,42 @@ class Labeler:
         return make_report(pairs, scores, accepted, rejected & ~accepted)
 
     def evaluate(self, scored: Any, score: str = "score", label: str = "label") -> Report:
-        """Report on other scored, labelled pairs."""
+        """Report on other scored, labelled pairs.
+
+        Args:
+            scored: The pairs, as a table or a path. To count the true matches that were never candidates, include them
+                with a null score.
+            score: The column of scores.
+            label: The column of known labels.
+
+        Returns:
+            The figures. A match without a score counts against recall.
+
+        Examples:
+            >>> pairs = pl.DataFrame({"score": [0.9, 0.1, None], "label": [1, 0, 1]})
+            >>> Labeler.from_thresholds(0.5).evaluate(pairs).recall
+            0.5
+        """
         return self.report_on(ScoredPairs.read(scored, score, label, higher_is_closer=self.higher_is_closer))
 
     def disagreements(
         self, scored: Any, score: str = "score", label: str = "label", *, output: str = "gap"
     ) -> pl.DataFrame:
-        """Return the rows whose given label is the opposite of this labeler's, which are worth a second look.
+        """Find the rows whose given label is the opposite of this labeler's, which are worth a second look.
 
-        The new column says how far each score is past the threshold, and the furthest come first.
+        Args:
+            scored: The pairs, as a table or a path.
+            score: The column of scores.
+            label: The column of known labels.
+            output: The name of the new column, which says how far each score is past the threshold.
+
+        Returns:
+            Those rows with the new column, the furthest first.
+
+        Examples:
+            >>> pairs = pl.DataFrame({"score": [0.75, 0.25, 0.0], "label": [0, 0, 1]})
+            >>> Labeler.from_thresholds(0.5).disagreements(pairs).rows()
+            [(0.0, 1, 0.5), (0.75, 0, 0.25)]
         """
         table = as_table(scored)
         frame = read_columns(table, dict.fromkeys(table.collect_schema()) | {score: as_numbers, label: as_labels})
@@ -128,7 +191,19 @@ class Labeler:
     def plot(self, scored: Any = None, score: str = "score", label: str = "label") -> "altair.HConcatChart":
         """Draw score histograms by label with the thresholds, and the precision-recall curve.
 
-        It shows the pairs of the labeler's own report, unless others are given. It needs the `plot` extra.
+        It needs the `plot` extra.
+
+        Args:
+            scored: The pairs to draw, as a table or a path. None draws those of the labeler's own report.
+            score: The column of scores.
+            label: The column of known labels.
+
+        Returns:
+            An Altair chart, which a notebook shows and its `save` method writes.
+
+        Examples:
+            >>> pairs = pl.DataFrame({"score": [0.9, 0.1], "label": [1, 0]})
+            >>> Labeler.from_thresholds(0.5).plot(pairs).save("labeler.html")
         """
         report = self.report if scored is None else self.evaluate(scored, score, label)
         if report is None or report.curves is None:
@@ -140,13 +215,35 @@ class Labeler:
         return draw(report, report.curves, self.match, self.non_match)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the thresholds and the report as JSON."""
+        """Write the thresholds and the report as JSON.
+
+        Args:
+            path: Where to write. An earlier file stays whole if this fails.
+
+        Examples:
+            >>> Labeler.from_thresholds(0.9, 0.5).save("labeler.json")
+            >>> Labeler.load("labeler.json")
+            Labeler(match=0.9, non_match=0.5, higher_is_closer=True)
+        """
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2, allow_nan=False)
         with replacing(path) as aside:
             aside.write_text(text + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Labeler":
+        """Read a saved labeler.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The labeler, with its report.
+
+        Examples:
+            >>> Labeler.from_thresholds(0.9, 0.5).save("labeler.json")
+            >>> Labeler.load("labeler.json")
+            Labeler(match=0.9, non_match=0.5, higher_is_closer=True)
+        """
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MOST_FILE_BYTES + 1)
         try:

@@ -60,19 +60,37 @@ def fit(
     holdout: Any = 0.2,
     seed: int = 0,
 ) -> Learned:
-    """Learn a measure that scores the similar pairs of columns `a` and `b` above the dissimilar ones.
+    """Learn a measure that scores similar pairs above dissimilar ones.
 
-    It starts from plain cosine, and leaves it only as far as that helps on held-out pairs. Unlabelled pairs, and those
-    with an undefined vector, are left out. Give `calibrate` other pairs than these.
+    It starts from plain cosine, and leaves it only as far as that helps on held-out pairs. Give `calibrate` other pairs
+    than these.
 
     Args:
-        measure: A `Projection` can be searched. `Bilinear` and `Trilinear` can tell the sides apart, and re-rank.
-        loss: The logistic loss of the scaled score, or the cosine embedding loss with its `margin` (0 by default).
-        penalty: The weight of the L2 pull towards the start. By default the held-out pairs choose it.
-        whiten: Whether to try shrinking the directions that all the vectors share, before training.
+        train: The pairs, as a table or a path. Unlabelled pairs, and those with an undefined vector, are left out.
+        a: The column of first vectors.
+        b: The column of second vectors.
+        label: The column of labels: 1 or true for similar; 0, -1 or false for dissimilar; null for unlabelled.
+        measure: "projection", "bilinear" or "trilinear", or that class. A projection treats both sides alike; the
+            others can tell them apart. Only "bilinear" takes two widths.
+        loss: "logistic", of the scaled score, or "cosine_embedding".
+        margin: The margin of the cosine embedding loss; None means 0.
+        penalty: The weight of the L2 pull towards the start. None lets the held-out pairs choose it.
+        whiten: Whether to try shrinking the directions that all the vectors share, before training. It does not apply
+            to "trilinear".
         holdout: The share of the pairs that makes the choices, and is then trained on too. Or another table, which only
-            makes the choices. With 0, or too few pairs, there is no whitening and the penalty is 0.01.
+            makes the choices. With 0, or under three pairs of either label, there is no whitening and the penalty is
+            0.01.
         seed: Decides which pairs are held out.
+
+    Returns:
+        A `Projection`, `Bilinear` or `Trilinear`, for `.sim.score`, `join(measure=...)` or `save`.
+
+    Examples:
+        >>> import polars as pl
+        >>> pairs = pl.DataFrame({"a": [[1, 2], [1, 2]], "b": [[1, -2], [-1, 2]], "label": [1, 0]})
+        >>> measure = fit(pairs, "a", "b")
+        >>> measure([1, 2], [1, -2]) > measure([1, 2], [-1, 2])
+        True
     """
     kind = _model_kind(measure)
     make_loss = _loss_maker(loss, margin)

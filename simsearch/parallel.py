@@ -53,6 +53,16 @@ def thread_limit(threads: int) -> Iterator[None]:
         _state.limit = before
 
 
+@contextmanager
+def abandoned_when(test: Callable[[], bool]) -> Iterator[None]:
+    """Have each `checkpoint` of work that this thread starts ask `test` whether to stop."""
+    before, _state.abandoned = _state.abandoned, test
+    try:
+        yield
+    finally:
+        _state.abandoned = before
+
+
 def checkpoint() -> None:
     """End a long task early if its caller was interrupted, or an earlier task failed."""
     if _state.abandoned():
@@ -73,11 +83,12 @@ def run(work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
     failures: dict[int, BaseException] = {}
     numbered = enumerate(tasks)
     number_of_interrupt = -1
+    caller_abandoned = _state.abandoned
 
     def take_tasks() -> None:
         limit, abandoned = _state.limit, _state.abandoned
         _state.limit = 1  # the threads are all in use already
-        _state.abandoned = lambda: min(failures, default=number) < number
+        _state.abandoned = lambda: min(failures, default=number) < number or caller_abandoned()
         try:
             for number, task in numbered:
                 try:

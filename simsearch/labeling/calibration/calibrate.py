@@ -9,7 +9,7 @@ import numpy as np
 from simsearch.errors import DataError, OptionError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.calibration.bounds import certify_missed, certify_precision
-from simsearch.labeling.calibration.labeler import Labeler
+from simsearch.labeling.calibration.labeler import Labeler, report_on
 from simsearch.labeling.calibration.sampling import held_share, hold_out
 from simsearch.labeling.calibration.scored import ScoredPairs
 from simsearch.options import finite_number, whole_number
@@ -94,7 +94,7 @@ def calibrate(
     match, non_match = (t if t is None or higher_is_closer else 0 - t for t in (chosen.match, chosen.non_match))
     labeler = Labeler(match, non_match, higher_is_closer=higher_is_closer)
     basis = f"Chosen on {len(choosing):,} pairs, of which {choosing.matches:,} match."
-    return replace(labeler, report=replace(labeler.report_on(testing), notes=(basis, *chosen.notes)))
+    return replace(labeler, report=replace(report_on(labeler, testing), notes=(basis, *chosen.notes)))
 
 
 def _fraction(option: str, value: object) -> float:

@@ -132,12 +132,6 @@ class Labeler:
         is_finite = scores.is_between(-math.inf, math.inf, "none")  # several times as fast as `is_finite`
         return pl.when(is_finite & (accepted | rejected)).then(accepted)
 
-    def report_on(self, pairs: ScoredPairs) -> Report:
-        scores = pairs.closeness if self.higher_is_closer else -pairs.closeness
-        with np.errstate(over="ignore"):  # a threshold is rounded to the scores' type
-            accepted, rejected = self._verdicts(scores)
-        return make_report(pairs, scores, accepted, rejected & ~accepted)
-
     def evaluate(self, scored: Any, score: str = "score", label: str = "label") -> Report:
         """Report on other scored, labelled pairs.
 
@@ -155,7 +149,7 @@ class Labeler:
             >>> Labeler.from_thresholds(0.5).evaluate(pairs).recall
             0.5
         """
-        return self.report_on(ScoredPairs.read(scored, score, label, higher_is_closer=self.higher_is_closer))
+        return report_on(self, ScoredPairs.read(scored, score, label, higher_is_closer=self.higher_is_closer))
 
     def disagreements(
         self, scored: Any, score: str = "score", label: str = "label", *, output: str = "gap"
@@ -257,6 +251,13 @@ class Labeler:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise StorageError(f"{path} is damaged, or is not a saved labeler: {error}") from None
         raise StorageError(f"{path} has format version {version!r}, and this simsearch reads only {VERSION}")
+
+
+def report_on(labeler: Labeler, pairs: ScoredPairs) -> Report:
+    scores = pairs.closeness if labeler.higher_is_closer else -pairs.closeness
+    with np.errstate(over="ignore"):  # a threshold is rounded to the scores' type
+        accepted, rejected = labeler._verdicts(scores)
+    return make_report(pairs, scores, accepted, rejected & ~accepted)
 
 
 def _read_report(stored: dict[str, Any] | None) -> Report | None:

@@ -258,11 +258,13 @@ class Index:
             self._update(positions, (rows, table))
         report_undefined(given.vectors.type.name if given.on else "the matrix", rows.undefined)
 
-    def remove(self, ids: Any) -> int:
-        """Remove the rows of one id or many, and return how many there were. Other rows keep their ids."""
-        ids = querying.as_ids(ids)
+    def remove(self, ids: Any = None, *, where: pl.Expr | None = None) -> int:
+        if (ids is None) == (where is None):
+            raise OptionError("give the ids to remove, or where=, but not both")
         with self._updating:
-            return self._update(self.snapshot.positions_of(ids), None)
+            if (passing := self.snapshot.passing(where)) is not None:
+                return self._update(np.flatnonzero(passing), None)
+            return self._update(self.snapshot.positions_of(querying.as_ids(ids)), None)
 
     def _update(self, positions: Array, added: tuple[Rows, pl.DataFrame] | None) -> int:
         removals = np.unique(positions[positions >= 0])

@@ -17,9 +17,9 @@ from simsearch.search.rows import Rows
 LEAST_LIVE_SHARE = 0.8
 # Each segment is more than this many times the next, so there are few, and a row is copied only a few times.
 GROWTH = 3
-# A merge of saved segments makes the next save write them again. So one that takes more than this share of the index
-# waits until there are this many segments, each of which adds to the time of a search.
-SMALL_MERGE_SHARE, MOST_SEGMENTS = 0.025, 6
+# The next save has to write again whatever was merged. So a merge that would disturb more than this share of the saved
+# rows waits until there are too many segments, each of which adds to the time of a search.
+MOST_DISTURBED_SHARE, MOST_SEGMENTS = 0.015, 6
 
 
 class _Part(NamedTuple):
@@ -27,6 +27,16 @@ class _Part(NamedTuple):
     table: pl.DataFrame
     live_count: int
     segment: Segment | None  # None for rows that are new
+
+    @property
+    def can_stay(self) -> bool:
+        """Whether this is a segment that still has enough of its rows."""
+        return self.segment is not None and self.live_count >= LEAST_LIVE_SHARE * len(self.segment)
+
+    @property
+    def saved_count(self) -> int:
+        """How many rows no save need write again, unless they are merged."""
+        return self.live_count if self.can_stay and self.segment is not None and self.segment.saved_as else 0
 
 
 def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
@@ -67,7 +77,7 @@ def apply(
 def _runs(parts: list[_Part]) -> list[list[_Part]]:
     """Group the parts that should merge. Only neighbours do, so that row order holds."""
     parts = [part for part in parts if part.live_count] or parts[-1:]
-    runs = _merged(parts, most_saved_rows=SMALL_MERGE_SHARE * _live_count(parts))
+    runs = _merged(parts, most_saved_rows=MOST_DISTURBED_SHARE * _live_count(parts))
     return runs if len(runs) <= MOST_SEGMENTS else _merged(parts, most_saved_rows=math.inf)
 
 
@@ -80,8 +90,7 @@ def _merged(parts: list[_Part], most_saved_rows: float) -> list[list[_Part]]:
     for part in parts:
         run = [part]
         while runs and _live_count(runs[-1]) <= GROWTH * _live_count(run):
-            longer = runs[-1] + run
-            if _live_count(longer) > most_saved_rows and any(p.segment and p.segment.saved_as for p in longer):
+            if sum(p.saved_count for p in runs[-1] + run) > most_saved_rows:
                 break
             run = runs.pop() + run
         runs.append(run)
@@ -94,8 +103,7 @@ def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> t
     if len(run) == 1 and first.rows.width == width:
         if first.segment is None:
             return new_segment(settings, first.rows, first.table.rechunk()), 0
-        lists = first.segment.lists
-        if first.live_count >= LEAST_LIVE_SHARE * (len(first.segment) if lists is None else lists.trained_rows):
+        if first.can_stay:
             return first.segment, len(first.segment) - first.live_count
 
     parts, tables = [], []

@@ -1,7 +1,7 @@
 """A run of an index's rows. Its vectors and columns never change; removing a row only marks it."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ import polars as pl
 
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
+from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.lists import Evidence, ListedCorpus, Lists, lists_of
 from simsearch.search.rows import Rows
+from simsearch.search.run import search
 from simsearch.search.training import train
-from simsearch.tables.inputs import frame_of
-from simsearch.tables.keys import Groups
 
 Arrays = Mapping[str, Array]
 
@@ -49,7 +49,7 @@ class Segment:
         # The version of the index that removed each row, or 0. Every snapshot can then share this one array.
         self.removed_in = np.zeros(len(table), np.uint32)
         self.saved_as: dict[Path, SavedAs] = {}
-        self._grouping: tuple[list[str], Groups, Corpus] | None = None
+        self._grouping: tuple[tuple[str, ...], KeyedRows] | None = None
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -80,7 +80,7 @@ class Segment:
     @property
     def nbytes(self) -> int:
         arrays = self.rows.unchecked.nbytes + self.rows.defined.nbytes + self.removed_in.nbytes
-        grouped = 0 if self._grouping is None else self._grouping[2].nbytes
+        grouped = 0 if self._grouping is None else self.rows.unchecked.nbytes // 4  # its own codes
         return int(arrays + self.corpus.nbytes + grouped + self.table.estimated_size())
 
     def is_live(self, version: int, rows: Array | slice = slice(None)) -> Array:
@@ -106,11 +106,12 @@ class Segment:
         same = ids[places].eq_missing(self._ids[rows]).to_numpy()
         return places[same], rows[same]
 
-    def grouped_like(self, keys: pl.DataFrame) -> tuple[Corpus, Array]:
-        """Return the rows grouped by these columns, and the group of each row of `keys`. A null key has none."""
-        names, grouping = keys.columns, self._grouping
-        if grouping is None or grouping[0] != names:
-            stored = frame_of(map(self.table.get_column, names))
-            groups = Groups(stored)
-            grouping = self._grouping = names, groups, Corpus(self.corpus.rows, groups.of(stored))
-        return grouping[2], grouping[1].of(keys)
+    def keyed_by(self, names: Sequence[str]) -> KeyedRows:
+        """Return the rows with these columns as their keys. The latest grouping is kept for the next search."""
+        if not names:
+            return KeyedRows(self.rows, None, lambda rows, groups: partial(search, self.corpus))
+        grouping = self._grouping
+        if grouping is None or grouping[0] != tuple(names):
+            keys = pl.DataFrame({str(place): self.table.get_column(name) for place, name in enumerate(names)})
+            grouping = self._grouping = tuple(names), KeyedRows(self.rows, keys)
+        return grouping[1]

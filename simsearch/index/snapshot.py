@@ -1,7 +1,9 @@
 """An index's state at one moment. A position numbers the rows of all its segments, removed ones included."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,12 @@ from simsearch.errors import OptionError, SchemaError
 from simsearch.index.mapped import gather_rows
 from simsearch.index.segment import Segment
 from simsearch.kernels.jit import Array
-from simsearch.search.hits import Hits, merge, require_few_hits
+from simsearch.search.driver import InMemory, ResultLimit, Wanted, search_all
+from simsearch.search.hits import Hits
+from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.rows import Metric, Rows
-from simsearch.search.run import search
+from simsearch.search.run import check_options
+from simsearch.search.schedule import Engine
 from simsearch.tables.inputs import as_stored
 from simsearch.vectors.arrow import bits
 
@@ -147,36 +152,30 @@ class Snapshot:
                 f"the expression does not fit the index's columns: {str(error).splitlines()[0]}"
             ) from None
 
+    def parts(self, keys: Sequence[str] = (), allowed: Array | None = None, **options: Any) -> list[InMemory]:
+        """Return the segments as parts for the search driver. `allowed` and the parts' row numbers are by position."""
+        parts = []
+        for segment, live, (start, stop) in zip(self.segments, self.live, pairwise(self.starts.tolist()), strict=True):
+            own = {"live": live, "allowed": None if allowed is None else allowed[start:stop], **options}
+            parts.append(InMemory(segment.keyed_by(keys), slice(start, stop), own))
+        return parts
+
     def search(
         self,
         queries: Rows,
         *,
         k: int | None,
+        threshold: float | None = None,
         allowed: Array | None = None,
         keys: pl.DataFrame | None = None,
         skip: Array | None = None,
         max_hits: int | None = None,
-        **options: Any,
+        engine: Engine = "auto",
+        exact: bool = False,
     ) -> Hits:
-        """Search segment after segment. `allowed`, `skip` and the hits' rows are by position."""
-        hits = Hits.empty()
-        for segment, live, start in zip(self.segments, self.live, self.starts, strict=False):
-            corpus, groups = (segment.corpus, None) if keys is None else segment.grouped_like(keys)
-            found = search(
-                corpus,
-                queries,
-                k=k,
-                groups=groups,
-                allowed=None if allowed is None else allowed[start : start + len(segment)],
-                live=live,
-                floors=hits.kth_scores(len(queries), k) if start else None,
-                skip=None if skip is None else skip - start,
-                max_hits=max_hits,
-                **options,
-            )
-            if not start:
-                hits = found
-            elif len(found.row):
-                hits = merge([hits, found._replace(row=found.row + start)], len(queries), k)
-                require_few_hits(len(hits.row), max_hits)
-        return hits
+        """Search every segment. `allowed`, `skip` and the hits' rows are by position."""
+        check_options(k, threshold, queries.metric, engine)
+        parts = self.parts(() if keys is None else keys.columns, allowed, engine=engine, exact=exact)
+        return search_all(
+            KeyedRows(queries, keys), parts, Wanted(k, threshold, skip=skip), ResultLimit(max_hits, "max_hits")
+        )

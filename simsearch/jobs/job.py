@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypedDict, TypeVar
 
 import polars as pl
 import xxhash
@@ -32,6 +32,14 @@ _FIRST_IN_FLIGHT, _MOST_IN_FLIGHT = 8, 512
 _log = logging.getLogger("simsearch")
 
 Tag = TypeVar("Tag")
+
+
+class JobOptions(TypedDict, total=False):
+    """What every job takes besides `out`. The table functions' overloads are built from this."""
+
+    memory: int | str
+    executor: Executor | None
+    work_dir: PathLike | None
 
 
 class Task(NamedTuple):
@@ -66,7 +74,7 @@ class Job:
         self.durable = out is not None or work_dir is not None  # whether a later attempt can find its folder
         self._has_many_blocks = False
         self._tables: list[Table] = []
-        self._facts: list[object] = [name]
+        self._facts: list[object] = [name, self.memory]
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -93,11 +101,15 @@ class Job:
         """Record options that shape the parts. Call it before `map`."""
         self._facts += facts
 
+    def reads(self, table: Table, *facts: object) -> None:
+        """Record that the parts depend on an input, and on how it is read. Call it before `map`."""
+        self._tables += [] if table in self._tables else [table]
+        self.depends_on(*facts)
+
     def cut(self, table: Table, most_rows: int) -> list[Block]:
-        """Return an input's blocks, and record that the parts depend on it."""
+        """Return an input's blocks."""
         blocks = list(table.blocks(max(1, most_rows)))
-        self._tables.append(table)
-        self.depends_on([block.stop for block in blocks])
+        self.reads(table)
         self._has_many_blocks |= len(blocks) > 1
         return blocks
 
@@ -154,8 +166,14 @@ class Job:
             save_part(f"{self.parts_folder}/{task.name}.npz", part)
         return part
 
-    def map(self, tasks: Iterable[tuple[Tag, Task]]) -> Iterator[tuple[Tag, Part]]:
-        """Yield each task's tag and part, in order. Tasks are drawn as late as they can be."""
+    def map(self, tasks: Iterable[tuple[Tag, Task]], *, here: bool = False) -> Iterator[tuple[Tag, Part]]:
+        """Yield each task's tag and part, in order. Tasks are drawn as late as they can be.
+
+        `here` is for tasks that read what only this process has. They are neither sent away nor kept.
+        """
+        if here:
+            yield from ((tag, task.call()) for tag, task in tasks)
+            return
         if self.executor is not None:
             yield from self._map_on(self.executor, iter(tasks))
             return
@@ -190,7 +208,7 @@ class Job:
         for table in self._tables:
             table.check_unchanged()
 
-    def deliver(self, frames: Iterable[pl.DataFrame]) -> Any:
+    def deliver(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame | int:
         """Join one or more frames into the result; or write them to the output, and return the number of rows."""
         if self.output is None:
             return pl.concat(list(frames), rechunk=False)

@@ -2,27 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Required, Unpack, overload
 
 import numpy as np
 import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.index.index import Index
-from simsearch.jobs.job import Job
+from simsearch.jobs.job import Job, JobOptions
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
 from simsearch.jobs.sources import spill
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
-from simsearch.measures.learned import Projection
-from simsearch.measures.plain import Cosine
-from simsearch.pairing.components import component_partners
-from simsearch.pairing.greedy import Partners, greedy_partners
-from simsearch.pairing.indexed import History, history_matches, load_if_index
-from simsearch.pairing.limit import MAX_PAIRS, PairLimit
-from simsearch.pairing.sides import Side, ids_at, open_side, read_ids
-from simsearch.search.run import cosine_threshold
+from simsearch.pairing.duplicates import Partners, partners_by_component, partners_in_order
+from simsearch.pairing.history import search_history
+from simsearch.pairing.sides import Data, compare, ids_at, open_side
+from simsearch.pairing.table_search import TableSearch
+from simsearch.search.comparison import SECOND, check_measure
+from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
 from simsearch.tables.blocks import Columns, FrameTable, Table, column_list, with_gaps
 from simsearch.tables.cells import as_sort_key
@@ -44,45 +42,58 @@ def _priority(table: Table, names: list[str], descending: bool | Sequence[bool])
     return keys.fill_nan(None).select(order).to_series().to_numpy().astype(np.int64)
 
 
-def _reordered(job: Job, side: Side, order: Array, places: Array) -> Table:
+def _reordered(search: TableSearch, order: Array, places: Array) -> Table:
     """Return the columns that the search needs, in `order`."""
-    columns = side.reading.columns
+    job, side, reading = search.job, search.queries, search.blocks[0].reading
+    columns = reading.columns
 
     def checked(frame: pl.DataFrame, first_row: int) -> pl.DataFrame:
         if not isinstance(frame[side.on].dtype, pl.Array):
-            side.reading.rows(frame[side.on], first_row)  # an error should name the row where the user has it
+            reading.rows(frame[side.on], first_row)  # an error should name the row where the user has it
         return frame
 
-    frames = (block.block.apply(columns, checked) for block in side.blocks)
+    frames = (block.block.apply(columns, checked) for block in search.blocks)
     if side.table.in_memory:
         return FrameTable(pl.concat(frames)[order])
     place = "place" + "_" * max(map(len, columns))
     placed = (
-        frame.hstack([pl.Series(place, places[block.start : block.stop])])
-        for block, frame in zip(side.blocks, frames, strict=True)
+        frame.hstack([pl.Series(place, places[block.numbers])])
+        for block, frame in zip(search.blocks, frames, strict=True)
     )
     return spill(job, (frame.drop(place) for frame in sorted_frames(job, placed, [place])), "ordered")
 
 
-def _marked(
-    side: Side, ids: pl.Series | None, partners: Partners, history: History | None, names: list[str]
-) -> Iterator[pl.DataFrame]:
-    for block in side.blocks:
-        own = slice(block.start, block.stop)
-        rows, scores = partners.row[own], partners.score[own]
-        partner_ids = ids_at(ids, with_gaps(rows, rows < 0))
-        if history is not None:  # its rows are the earlier ones, so they win ties
-            old_ids = history.ids[own]
-            partner_ids = pl.select(
-                pl.when(pl.Series(scores > history.scores[own])).then(partner_ids).otherwise(old_ids)
-            ).to_series()
-            scores = np.maximum(scores, history.scores[own])
-        marks = [partner_ids, with_gaps(scores, scores == -np.inf)]
-        yield block.block.read(side.table.schema.names()).hstack(list(map(pl.Series.alias, marks, names)))
+def _marked(search: TableSearch, ids: pl.Series | None, partners: Partners, names: list[str]) -> Iterator[pl.DataFrame]:
+    for block in search.blocks:
+        rows, scores = partners.row[block.numbers], search.comparison.scores(partners.closeness[block.numbers])
+        marks = [ids_at(ids, with_gaps(rows, rows < 0)), with_gaps(scores, (rows < 0) | np.isnan(scores))]
+        yield block.block.read(search.queries.table.schema.names()).hstack(list(map(pl.Series.alias, marks, names)))
 
 
+class DedupeOptions(JobOptions, total=False):
+    threshold: Required[float]
+    id: str | None
+    by: Columns
+    order_by: Columns
+    descending: bool | Sequence[bool]
+    components: bool
+    against: Index | PathLike | None
+    against_by: Columns
+    measure: Measure | None
+    recall: float
+    duplicate_of: str
+    score: str
+    max_pairs: int | None
+
+
+@overload
 def dedupe(
-    data: Any,
+    data: Data, on: str | None = None, *, out: None = None, **options: Unpack[DedupeOptions]
+) -> pl.DataFrame: ...
+@overload
+def dedupe(data: Data, on: str | None = None, *, out: PathLike, **options: Unpack[DedupeOptions]) -> int: ...
+def dedupe(
+    data: Data,
     on: str | None = None,
     *,
     threshold: float,
@@ -97,65 +108,91 @@ def dedupe(
     recall: float = 1.0,
     duplicate_of: str = "duplicate_of",
     score: str = "score",
-    max_pairs: int | None = MAX_PAIRS,
+    max_pairs: int | None = DEFAULT_LIMIT,
     out: PathLike | None = None,
     memory: int | str = DEFAULT_MEMORY,
     executor: Executor | None = None,
     work_dir: PathLike | None = None,
-) -> Any:
-    """Return every row, in order, with `duplicate_of` and `score`, which are null for a row that is kept.
+) -> pl.DataFrame | int:
+    """Mark the rows that repeat an earlier one.
 
-    A row is a duplicate when its cosine with an earlier kept row reaches `threshold`, and it points to the best such
-    row. Ids default to row numbers. With `out` the result is written there, and the number of rows is returned.
+    A row is a duplicate when it reaches `threshold` against an earlier row that was kept, and it points to the best
+    such row. So no two kept rows match, and every duplicate has a kept match.
 
-    order_by: rows that sort first survive, rather than those that come first.
-    components: group all rows that a chain of matches connects, and keep the first of each group.
-    against: an index of earlier rows, which count as kept, or its path. Its rows that have an id of this batch are
-        ignored, so the answer stays the same once the batch has been added to it.
-    against_by: the index's keys, if their names differ from `by`.
-    measure: a `Projection` to apply first.
+    Args:
+        data: A frame, a lazy frame, Arrow data, a matrix, a path or an `Index`.
+        on: The column of vectors. It can be left out where only one column holds vectors.
+        threshold: The least score of a duplicate, inclusive. For a distance, the greatest.
+        id: The column of unique ids that `duplicate_of` refers to. Row numbers by default.
+        by: Key columns. Only rows with equal keys are compared, and a missing key equals nothing.
+        order_by: Rows that sort first by these columns count as earlier, and so survive. Nulls and NaN come last, and
+            text that holds numbers sorts as numbers.
+        descending: Sort from the largest, as one flag or one for each column of `order_by`.
+        components: Group all rows that a chain of matches connects, and keep the first of each group. A row's score
+            is against that first row, so it may be under the threshold.
+        against: An `Index` built with `id=`, or its path. Its rows count as earlier and kept. It is not changed, and
+            running the same batch again after adding its rows to the index gives the same answer.
+        against_by: The index's key columns, if their names differ from `by`.
+        measure: Any measure with one score for two vectors; the cosine by default. The earlier row is its first
+            operand.
+        recall: Below 1, the share of the matching pairs to find. Large jobs then compare only nearby rows. A missed
+            match keeps a row; no row is ever marked without a kept match.
+        duplicate_of: The name of the column that holds the partner's id.
+        score: The name of the score column.
+        max_pairs: The most pairs to hold at once: one per duplicate with `components`, and a few per row with
+            `recall`. None is no limit.
+        out: A file or folder to write the result to.
+        memory: The working memory of a task, as a size such as "4GB" or a number of bytes.
+        executor: Where to run the tasks, such as a Dask client's executor. By default they run in this process.
+        work_dir: Where to keep finished tasks and spilled rows. By default beside `out`, or in the temporary folder.
 
-    >>> import simsearch as ss
-    >>> docs = pl.DataFrame({"doc": ["x", "y", "z"], "emb": [[3.0, 4.0], [4.0, -3.0], [6.0, 8.0]]})
-    >>> ss.dedupe(docs, on="emb", threshold=0.95, id="doc").drop("emb").rows()
-    [('x', None, None), ('y', None, None), ('z', 'x', 1.0)]
+    Returns:
+        Every row and column in the input's order, plus `duplicate_of` and `score`, which are null for a row that is
+        kept. With `out`, the number of rows written.
+
+    Examples:
+        >>> import simsearch as ss
+        >>> docs = pl.DataFrame({"doc": ["x", "y", "z"], "emb": [[3.0, 4.0], [4.0, -3.0], [6.0, 8.0]]})
+        >>> ss.dedupe(docs, on="emb", threshold=0.95, id="doc").drop("emb").rows()
+        [('x', None, None), ('y', None, None), ('z', 'x', 1.0)]
     """
-    threshold, recall, limit = cosine_threshold(threshold), check_recall(recall), PairLimit(max_pairs)
+    measure, recall, limit = check_measure(measure), check_recall(recall), ResultLimit(max_pairs)
     if order_by is None and np.any(descending):
         raise OptionError("descending needs order_by")
-    if not isinstance(measure, Cosine | Projection | None):
-        raise OptionError(f"dedupe takes the cosine or a Projection; for {measure!r}, use pairs")
     if against is not None and components:
         raise OptionError("components cannot be combined with against: an index does not record its rows' groups")
     if against is None and against_by is not None:
         raise OptionError("against_by needs against")
 
     with Job("dedupe", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        reading: dict[str, Any] = {"measure": measure, "by": by, "whole": recall < 1}
-        side = searched = open_side(job, data, on, **reading)
+        side = open_side(job, data, on, by)
         require_unused([score], side.table.schema, "choose another with score=")
         require_unused([duplicate_of], [*side.table.schema, score], "choose another with duplicate_of=")
-        history, dropped = None, np.zeros(side.table.rows, bool)
-        if against is None:
-            ids = read_ids(side.table, id)
-        else:
-            ids, history = history_matches(job, side, id, load_if_index(against), against_by, threshold)
-            dropped = history.scores > -np.inf
+        comparison = compare(job, measure, side, side)
+        least = comparison.threshold(threshold)
+        as_given = search = TableSearch(job, comparison, side, side, operand=SECOND)
+        history = None if against is None else search_history(job, side, id, against, against_by, measure, least)
+        ids = side.read_ids(id) if history is None else history.ids
+        may_keep = np.ones(side.table.rows, bool) if history is None else ~history.has_partner
 
         order = None
         if names := column_list("order_by", order_by):
             order = _priority(side.table, names, descending)
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
-            searched, dropped = open_side(job, _reordered(job, side, order, places), side.on, **reading), dropped[order]
-        job.depends_on(threshold, recall, bool(components), np.packbits(dropped).tobytes())
+            ordered = open_side(job, _reordered(as_given, order, places), side.on, by)
+            search, may_keep = TableSearch(job, comparison, ordered, ordered, operand=SECOND), may_keep[order]
+        job.depends_on(least, recall, bool(components), np.packbits(may_keep).tobytes())
         if components:
-            partners = component_partners(job, searched, threshold, recall, limit)
+            partners = partners_by_component(search, least, recall)
+            limit.add(int(np.count_nonzero(partners.row >= 0)))
         else:
-            partners = greedy_partners(job, searched, threshold, recall, dropped)
+            partners = partners_in_order(search, least, may_keep)
         if order is not None:
-            partners = Partners(np.where(partners.row < 0, -1, order[partners.row])[places], partners.score[places])
+            partners = Partners(np.where(partners.row < 0, -1, order[partners.row])[places], partners.closeness[places])
+        if history is not None:
+            partners = history.combined(partners)
 
-        result = job.deliver(_marked(side, ids, partners, history, [duplicate_of, score]))
-        searched.report_undefined()
+        result = job.deliver(_marked(as_given, ids, partners, [duplicate_of, score]))
+        search.report_undefined()
         return result

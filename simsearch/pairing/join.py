@@ -2,38 +2,48 @@
 
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Unpack, get_args, overload
 
 import polars as pl
 
 from simsearch.errors import OptionError, require_choice
-from simsearch.index.index import Index
+from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.measures.base import Measure
-from simsearch.measures.plain import Cosine, Dot
-from simsearch.pairing.indexed import index_columns, index_frame, index_matches, load_if_index, require_lengths
-from simsearch.pairing.layout import How, Layout, Naming
-from simsearch.pairing.limit import MAX_PAIRS, PairLimit
-from simsearch.pairing.matching import Wanted
-from simsearch.pairing.ranking import Ranking, mutual_matches, ranked_matches
-from simsearch.pairing.sides import check_sides, open_side
-from simsearch.tables.blocks import Columns, Table, column_list
+from simsearch.measures.plain import Dot
+from simsearch.pairing.join_columns import How, JoinColumns, Naming
+from simsearch.pairing.ranking import RankedSearch, Ranking, RankingOptions
+from simsearch.pairing.sides import Data, open_side, per_side
+from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
+from simsearch.tables.blocks import Columns, column_list
 from simsearch.tables.paths import PathLike
 
 DEFAULT_K = 5
 _WRITTEN_SHARE = 4  # of the memory budget: one frame of the result on its way to the output
 
 
-def _per_side(option: str, both: Any, left: Any, right: Any) -> tuple[Any, Any]:
-    if both is not None and left is not None and right is not None:
-        raise OptionError(f"{option} has no effect beside both left_{option} and right_{option}")
-    return both if left is None else left, both if right is None else right
+class JoinOptions(RankingOptions, total=False):
+    left_on: str | None
+    right_on: str | None
+    left_by: Columns
+    right_by: Columns
+    how: How
+    where: pl.Expr | None
+    vectors: bool
+    suffix: str
+    rank: str | None
 
 
+@overload
 def join(
-    left: Any,
-    right: Any,
+    left: Data, right: Data, on: str | None = None, *, out: None = None, **options: Unpack[JoinOptions]
+) -> pl.DataFrame: ...
+@overload
+def join(left: Data, right: Data, on: str | None = None, *, out: PathLike, **options: Unpack[JoinOptions]) -> int: ...
+def join(
+    left: Data,
+    right: Data,
     on: str | None = None,
     *,
     left_on: str | None = None,
@@ -53,78 +63,85 @@ def join(
     suffix: str = "_right",
     score: str = "score",
     rank: str | None = "rank",
-    max_pairs: int | None = MAX_PAIRS,
+    max_pairs: int | None = DEFAULT_LIMIT,
     out: PathLike | None = None,
     memory: int | str = DEFAULT_MEMORY,
     executor: Executor | None = None,
     work_dir: PathLike | None = None,
-) -> Any:
-    """Match each left row with its best `k` right rows, with all that reach `threshold`, or with the best that do.
+) -> pl.DataFrame | int:
+    """Match each left row with the most similar right rows.
 
-    Either side is a frame, a lazy frame, Arrow data, a matrix or a path; the right one may also be an `Index` or the
-    path of one, which `where` can filter. The result has both sides' columns, `score` and `rank`, in the order of the
-    left rows and then best first. With `out` it is written there, and the number of rows is returned.
+    Args:
+        left: A frame, a lazy frame, Arrow data, a matrix, a path or an `Index`.
+        right: The same. An `Index` is searched as it was built, with its own metric and recall.
+        on: The column of vectors on both sides. It can be left out where only one column holds vectors.
+        left_on: The left column of vectors, if the two names differ.
+        right_on: The right column of vectors.
+        k: The most matches for a left row. The default is 5; or 1 with `mutual`; or no limit with `threshold`.
+        threshold: The least score that counts as a match, inclusive. For a distance, the greatest.
+        by: Key columns. Only rows with equal keys are compared, and a missing key equals nothing.
+        left_by: The left key columns, if their names differ.
+        right_by: The right key columns.
+        how: "inner" gives the matches. "left" also keeps the left rows without one. "semi" and "anti" give just the
+            left rows that have a match, or have none, with all their columns.
+        mutual: Keep a pair only if each row is among the other's best `k`.
+        where: A filter on the columns of an `Index` on the right.
+        measure: Any measure with one score for two vectors; the cosine by default. The left row is its first operand.
+        candidates: Score only this many of each row's nearest by cosine (by Euclidean distance, for `Euclidean` and
+            `Manhattan`). This speeds up a slow measure, and can miss matches. By default the search is exact.
+        recall: Below 1, the share of the exact matches to find. Large jobs then compare only nearby rows.
+        vectors: Keep the columns of vectors in the result.
+        suffix: Added to the name of a right column that the left side has too.
+        score: The name of the score column.
+        rank: The name of the column that numbers each row's matches from 1. None leaves it out.
+        max_pairs: A larger result is refused, never cut short. None is no limit. Without `out`, a result is also
+            refused once it takes 64 bytes times this number, or 3.2 GB if that is more.
+        out: A file or folder to write the result to.
+        memory: The working memory of a task, as a size such as "4GB" or a number of bytes.
+        executor: Where to run the tasks, such as a Dask client's executor. By default they run in this process.
+        work_dir: Where to keep finished tasks and spilled rows. By default beside `out`, or in the temporary folder.
 
-    k: 5 by default; 1 with `mutual`; no limit with `threshold`.
-    by: compare only rows whose keys are equal, and not null.
-    how: "left" also keeps rows without a match; "semi" and "anti" give just the left rows with one, or without.
-    mutual: keep a pair only if each row is among the other's best `k`.
-    measure: the cosine by default. `Dot()` and a `Projection` are searched directly; any other measure re-ranks each
-        row's nearest `candidates`.
-    vectors: keep the vector columns.
-    max_pairs: a larger result is refused, never cut short.
+    Returns:
+        Both sides' columns, `score` and `rank`, in the order of the left rows and then best first. With `out`, the
+        number of rows written.
 
-    >>> import simsearch as ss
-    >>> offers = pl.DataFrame({"offer": ["a"], "emb": [[3.0, 4.0]]})
-    >>> products = pl.DataFrame({"sku": [7, 8, 9], "emb": [[4.0, -3.0], [6.0, 8.0], [-3.0, -4.0]]})
-    >>> ss.join(offers, products, on="emb", k=1).rows(named=True)
-    [{'offer': 'a', 'sku': 8, 'score': 1.0, 'rank': 1}]
+    Examples:
+        >>> import simsearch as ss
+        >>> offers = pl.DataFrame({"offer": ["a"], "emb": [[3.0, 4.0]]})
+        >>> products = pl.DataFrame({"sku": [7, 8, 9], "emb": [[4.0, -3.0], [6.0, 8.0], [-3.0, -4.0]]})
+        >>> ss.join(offers, products, on="emb", k=1).rows(named=True)
+        [{'offer': 'a', 'sku': 8, 'score': 1.0, 'rank': 1}]
     """
     require_choice("how", how, get_args(How))
-    left_keys, right_keys = (column_list("by", keys) for keys in _per_side("by", by, left_by, right_by))
+    left_keys, right_keys = (column_list("by", keys) for keys in per_side("by", by, left_by, right_by))
     if len(left_keys) != len(right_keys):
         raise OptionError(f"both sides need as many `by` columns; found {left_keys} and {right_keys}")
-    left_on, right_on = _per_side("on", on, left_on, right_on)
-    preferred, right = None, load_if_index(right)
-    if isinstance(right, Index):
-        own_measure = Dot() if right.metric == "dot" else Cosine()
-        measure, preferred = own_measure if measure is None else measure, right.on
-    elif where is not None:
-        raise OptionError("where applies to an Index on the right; filter a table before joining it")
-
-    k = DEFAULT_K if k is None and threshold is None and not mutual else k
-    ranking, limit = Ranking.checked(k, threshold, recall, mutual, measure, candidates), PairLimit(max_pairs)
-    if how in ("semi", "anti"):  # one match decides, and no pair is returned
-        limit = PairLimit(None)
-        if not mutual:
-            ranking = replace(ranking, k=1, candidates=None if ranking.reranker is None else ranking.depth)
     if not isinstance(suffix, str):
         raise OptionError(f"suffix should be text; found {suffix!r}")
-    naming = Naming(how, vectors, suffix, score, rank)
+    left_on, right_on = per_side("on", on, left_on, right_on)
+    index = as_index(right)
+    if index is not None and index.metric == "dot" and measure is None:
+        measure = Dot()
+    k = DEFAULT_K if k is None and threshold is None and not mutual else k
+    ranking = Ranking.checked(k, threshold, mutual, measure, candidates, recall)
+    returns_pairs = how in ("inner", "left")
+    if not returns_pairs and not mutual:
+        ranking = replace(ranking, k=1)  # one match decides
 
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        reading: dict[str, Any] = {"measure": measure, "metric": ranking.metric, "hits_per_row": ranking.depth}
-        sides = [queries := open_side(job, left, left_on, preferred=preferred, by=left_keys, name="left", **reading)]
-        if isinstance(right, Index) and measure is not None and (mutual or vectors or measure != own_measure):
-            require_lengths(right, measure, queries)
-            right, right_on = index_frame(right, where)  # more than an index answers, so its rows serve as a table
-        table: Table
-        if isinstance(right, Index):
-            snapshot, wanted = right.snapshot, Wanted(ranking.k, ranking.threshold)
-            table, right_on = index_columns(snapshot), None
-            found = index_matches(job, queries, snapshot, wanted, limit, snapshot.passing(where), right_keys)
-        else:
-            reading["hits_per_row"] = ranking.depth if mutual else None
-            right = queries.again(left, right_on) if right is left else right
-            corpus = open_side(job, right, right_on, by=right_keys, name="right", whole=recall < 1, **reading)
-            sides.append(corpus)
-            check_sides(queries, corpus)
-            table, right_on = corpus.table, corpus.on
-            found = (mutual_matches if mutual else ranked_matches)(job, queries, corpus, ranking, limit)
-        layout = Layout(naming, queries, table, right_on, right_keys)
+        ours = open_side(job, left, left_on, left_keys, name="left", preferred=None if index is None else index.on)
+        source = index if index is not None else ours.again(left, right_on) if right is left else right
+        theirs = open_side(job, source, right_on, right_keys, name="right", where=where)
+        search, columns = (
+            RankedSearch(job, ranking, ours, theirs),
+            JoinColumns(Naming(how, vectors, suffix, score, rank), ours, theirs),
+        )
+        limit = ResultLimit(max_pairs, pair_bytes=columns.pair_bytes if out is None else 0)
         most_bytes = None if out is None else job.memory // _WRITTEN_SHARE
-        reported = ((block, hits._replace(score=ranking.signed(hits.score))) for block, hits in found)
-        result = job.deliver(frame for block, hits in reported for frame in layout.frames(block, hits, most_bytes))
-        for side in sides:
-            side.report_undefined()
+        result = job.deliver(
+            frame
+            for block, hits in search.across(limit if returns_pairs else ResultLimit(None))
+            for frame in columns.frames(block, hits._replace(score=search.comparison.scores(hits.score)), most_bytes)
+        )
+        search.report_undefined()
         return result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from typing import Any
+from typing import Unpack, overload
 
 import numpy as np
 import polars as pl
@@ -12,9 +12,9 @@ from simsearch.jobs.job import Job
 from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
 from simsearch.measures.base import Measure
-from simsearch.pairing.limit import MAX_PAIRS, PairLimit
-from simsearch.pairing.ranking import Ranking, ranked_matches
-from simsearch.pairing.sides import VectorBlock, ids_at, open_side, read_ids
+from simsearch.pairing.ranking import RankedSearch, Ranking, RankingOptions
+from simsearch.pairing.sides import Data, VectorBlock, ids_at, open_side
+from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.hits import Hits
 from simsearch.tables.blocks import Columns, column_list
 from simsearch.tables.paths import PathLike
@@ -26,7 +26,7 @@ def _unordered(block: VectorBlock, hits: Hits, table_rows: int) -> pl.DataFrame:
     return pl.DataFrame({"cost": -hits.score, "a": a, "b": b})
 
 
-def _each_once(frames: Iterable[pl.DataFrame], mutual: bool, limit: PairLimit) -> Iterator[pl.DataFrame]:
+def _each_once(frames: Iterable[pl.DataFrame], mutual: bool, limit: ResultLimit) -> Iterator[pl.DataFrame]:
     """A pair that both its rows found has one score, so sorting made the two neighbours. Keep one of them."""
     for frame in frames:
         a, b = frame["a"].to_numpy(), frame["b"].to_numpy()
@@ -37,8 +37,17 @@ def _each_once(frames: Iterable[pl.DataFrame], mutual: bool, limit: PairLimit) -
         yield kept
 
 
+class PairsOptions(RankingOptions, total=False):
+    id: str | None
+    columns: Columns
+
+
+@overload
+def pairs(data: Data, on: str | None = None, *, out: None = None, **options: Unpack[PairsOptions]) -> pl.DataFrame: ...
+@overload
+def pairs(data: Data, on: str | None = None, *, out: PathLike, **options: Unpack[PairsOptions]) -> int: ...
 def pairs(
-    data: Any,
+    data: Data,
     on: str | None = None,
     *,
     k: int | None = None,
@@ -51,23 +60,44 @@ def pairs(
     candidates: int | None = None,
     recall: float = 1.0,
     score: str = "score",
-    max_pairs: int | None = MAX_PAIRS,
+    max_pairs: int | None = DEFAULT_LIMIT,
     out: PathLike | None = None,
     memory: int | str = DEFAULT_MEMORY,
     executor: Executor | None = None,
     work_dir: PathLike | None = None,
-) -> Any:
-    """Return each row with its best `k` other rows, with all that reach `threshold`, or with the best that do.
+) -> pl.DataFrame | int:
+    """Find the similar rows within one table, and list each pair once.
 
-    Each pair is listed once, best first, as `id_a` (the earlier row), `id_b` and `score`. Ids default to row numbers.
-    `columns` adds those columns of both rows, ending in `_a` and `_b`. The other options are those of `join`.
+    Args:
+        data: A frame, a lazy frame, Arrow data, a matrix, a path or an `Index`.
+        on: The column of vectors. It can be left out where only one column holds vectors.
+        k: List a pair if either row is among the other's best `k`. Give this, `threshold` or both.
+        threshold: The least score that counts as a match, inclusive. For a distance, the greatest.
+        id: A column of unique ids. Row numbers by default.
+        columns: Further columns to return for both rows, with `_a` and `_b` added to their names.
+        by: Key columns. Only rows with equal keys are compared, and a missing key equals nothing.
+        mutual: List a pair only if both rows are among the other's best `k`, which then defaults to 1.
+        measure: Any measure with one score for two vectors; the cosine by default. The earlier row is its first
+            operand.
+        candidates: Score only this many of each row's nearest, as in `join`. By default the search is exact.
+        recall: Below 1, the share of the exact pairs to find. Large jobs then compare only nearby rows.
+        score: The name of the score column.
+        max_pairs: A larger result is refused, never cut short, as in `join`. None is no limit.
+        out: A file or folder to write the result to.
+        memory: The working memory of a task, as a size such as "4GB" or a number of bytes.
+        executor: Where to run the tasks, such as a Dask client's executor. By default they run in this process.
+        work_dir: Where to keep finished tasks and spilled rows. By default beside `out`, or in the temporary folder.
 
-    >>> import simsearch as ss
-    >>> items = pl.DataFrame({"sku": ["x", "y", "z"], "emb": [[3.0, 4.0], [4.0, -3.0], [6.0, 8.0]]})
-    >>> ss.pairs(items, on="emb", threshold=0.9, id="sku").rows(named=True)
-    [{'id_a': 'x', 'id_b': 'z', 'score': 1.0}]
+    Returns:
+        `id_a` (the earlier row), `id_b` and `score`, best first. With `out`, the number of rows written.
+
+    Examples:
+        >>> import simsearch as ss
+        >>> items = pl.DataFrame({"sku": ["x", "y", "z"], "emb": [[3.0, 4.0], [4.0, -3.0], [6.0, 8.0]]})
+        >>> ss.pairs(items, on="emb", threshold=0.9, id="sku").rows(named=True)
+        [{'id_a': 'x', 'id_b': 'z', 'score': 1.0}]
     """
-    ranking = Ranking.checked(k, threshold, recall, mutual, measure, candidates)
+    ranking = Ranking.checked(k, threshold, mutual, measure, candidates, recall)
     if ranking.k is None and threshold is None:
         raise OptionError("pairs needs k, threshold or both")
     extra = list(dict.fromkeys(column_list("columns", columns)))
@@ -78,26 +108,28 @@ def pairs(
     require_unused([score], names, "choose another with score=")
 
     with Job("pairs", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        side = open_side(
-            job, data, on, measure=measure, metric=ranking.metric, by=by, hits_per_row=ranking.depth, whole=recall < 1
-        )
+        side = open_side(job, data, on, by)
         require_columns(extra, side.table.schema)
-        ids = read_ids(side.table, id)
-        is_half = ranking.depth is None  # a threshold alone needs only half of the comparisons
-        limit = PairLimit(None if mutual else max_pairs, slack=1 if is_half else 2)
-        found = ranked_matches(job, side, side.twin(), ranking, limit, "earlier" if is_half else "others")
+        ids, search = side.read_ids(id), RankedSearch(job, ranking, side, side)
+        final_limit = ResultLimit(max_pairs, pair_bytes=2 * side.gathered_bytes(extra) if out is None else 0)
+        is_half = ranking.k is None and candidates is None  # a threshold alone needs only half of the comparisons
+        found = (
+            search.earlier(final_limit)
+            if is_half
+            else search.others(ResultLimit(None if mutual else max_pairs, slack=2))
+        )
         ordered = sorted_frames(job, (_unordered(*each, side.table.rows) for each in found), ["cost", "a", "b"])
 
         def named(frame: pl.DataFrame) -> pl.DataFrame:
             rows = np.concatenate([frame["a"].to_numpy(), frame["b"].to_numpy()], dtype=np.int64)
             both = [ids_at(ids, rows), *side.table.take(rows, extra)]
             halves = (half for column in both for half in (column[: frame.height], column[frame.height :]))
-            scores = pl.Series(ranking.signed(-frame["cost"].to_numpy()))
+            scores = pl.Series(search.comparison.scores(-frame["cost"].to_numpy()))
             return pl.DataFrame([*map(pl.Series.alias, halves, names), scores.alias(score)])
 
         most_rows = max(1, job.memory // (16 * max(1, side.table.row_bytes))) if extra and out else 1 << 62
-        unique = ordered if is_half else _each_once(ordered, ranking.mutual, PairLimit(max_pairs))
+        unique = ordered if is_half else _each_once(ordered, ranking.mutual, final_limit)
         parts = (frame.slice(start, most_rows) for frame in unique for start in range(0, frame.height or 1, most_rows))
         result = job.deliver(map(named, parts))
-        side.report_undefined()
+        search.report_undefined()
         return result

@@ -1,158 +1,144 @@
-"""What counts as a match: the options that `join` and `pairs` share, re-ranking by a measure, and mutual matches."""
+"""What counts as a match in `join` and `pairs`: the best k or a threshold, mutual or not, and re-ranked or not."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-import polars as pl
 
-from simsearch import parallel
-from simsearch.errors import LimitError, OptionError
-from simsearch.jobs.job import Job
-from simsearch.kernels.jit import Array
+from simsearch.errors import OptionError
+from simsearch.jobs.job import Job, JobOptions
 from simsearch.measures.base import Measure
-from simsearch.measures.learned import Projection
-from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
-from simsearch.options import finite_number, whole_number
-from simsearch.pairing.limit import PairLimit
-from simsearch.pairing.matching import Scope, Wanted, matches
-from simsearch.pairing.sides import Side, VectorBlock
-from simsearch.search.hits import Hits, best
-from simsearch.search.run import cosine_threshold
+from simsearch.measures.plain import Cosine, Dot
+from simsearch.options import whole_number
+from simsearch.pairing.sides import Side, VectorBlock, closeness_between, compare
+from simsearch.pairing.symmetric import best_among_others
+from simsearch.pairing.table_search import Matches, TableSearch
+from simsearch.search.comparison import FIRST, SECOND, Comparison, check_measure
+from simsearch.search.driver import ResultLimit, Scope, Wanted
+from simsearch.search.hits import Hits, best, merge
 from simsearch.search.training import check_recall
-from simsearch.vectors.arrow import ArrowVectors
+from simsearch.tables.blocks import Columns
 
-LEAST_CANDIDATES, CANDIDATES_PER_MATCH = 100, 10
-_SPARE_CANDIDATES = 16
-_RESCORED_BYTES = 1 << 20
+_MOST_EXPECTED_HITS = 4096  # per row, where a threshold may leave far fewer than k
+
+
+class RankingOptions(JobOptions, total=False):
+    k: int | None
+    threshold: float | None
+    by: Columns
+    mutual: bool
+    measure: Measure | None
+    candidates: int | None
+    recall: float
+    score: str
+    max_pairs: int | None
 
 
 @dataclass(frozen=True)
 class Ranking:
     k: int | None
     threshold: float | None
-    recall: float
     mutual: bool
-    metric: str  # of the search
-    reranker: Measure | None
-    candidates: int | None  # as the user gave it
+    measure: Measure
+    candidates: int | None
+    recall: float
 
     @classmethod
     def checked(
         cls,
         k: int | None,
         threshold: float | None,
-        recall: float,
         mutual: bool,
-        measure: Measure | None,
+        measure: object,
         candidates: int | None,
-    ) -> "Ranking":
-        if measure is not None and (
-            not isinstance(measure, Measure)
-            or len(measure.vector_operands) != 2
-            or measure.labelled
-            or measure.score_shape
-        ):
-            raise OptionError(f"measure should give one score for two vectors, as Cosine() does; found {measure!r}")
-        is_dot = measure == Dot()
-        reranker = None if is_dot or isinstance(measure, Cosine | Projection) else measure
+        recall: float,
+    ) -> Self:
         k = whole_number("k", k) if k is not None else 1 if mutual else None
-        if candidates is not None:
-            if reranker is None:
-                raise OptionError("candidates applies only to a measure that re-ranks; this one is searched directly")
-            candidates = whole_number("candidates", candidates, least=k or 1)
-        if threshold is not None:
-            is_cosine = reranker is None and not is_dot
-            threshold = cosine_threshold(threshold) if is_cosine else finite_number("threshold", threshold)
-        is_distance = isinstance(measure, Euclidean | Manhattan)
-        metric = "distance" if is_distance else "dot" if isinstance(measure, Dot) else "cosine"
-        return cls(k, threshold, check_recall(recall), bool(mutual), metric, reranker, candidates)
-
-    @property
-    def depth(self) -> int | None:
-        """Return how many hits the search keeps for each row."""
-        if self.reranker is None:
-            return self.k
-        if self.k and isinstance(self.reranker, Euclidean):  # the search has its order already, but for rounding
-            return self.candidates or 2 * self.k + _SPARE_CANDIDATES
-        return self.candidates or max(LEAST_CANDIDATES, CANDIDATES_PER_MATCH * (self.k or 0))
-
-    def signed(self, scores: Array) -> Array:
-        """Turn a measure's scores into those that hits hold, where the highest is always the best; or back."""
-        return scores if self.reranker is None or self.reranker.higher_is_closer else -scores
+        candidates = None if candidates is None else whole_number("candidates", candidates, least=k or 1)
+        return cls(k, threshold, bool(mutual), check_measure(measure), candidates, check_recall(recall))
 
 
-def _matrix(side: Side, frame: pl.DataFrame) -> Array:
-    vectors = ArrowVectors(f"column {side.on!r}", frame.to_series())
-    return vectors.block_of_width(0, vectors.rows, side.reading.width).matrix
+class RankedSearch:
+    """The left rows' matches among the right ones; or, if the two sides are one, among the other rows."""
 
+    def __init__(self, job: Job, ranking: Ranking, left: Side, right: Side) -> None:
+        self._job, self._ranking, self._left, self._right = job, ranking, left, right
+        self.comparison = self._searched = compare(job, ranking.measure, left, right)
+        if ranking.candidates is not None:
+            if self.comparison.is_cosine or ranking.measure == Dot():
+                raise OptionError("candidates re-ranks the nearest rows by another measure; this one finds them itself")
+            self._searched = compare(job, ranking.measure.shortlist_measure() or Cosine(), left, right)
+            self.comparison = Comparison(ranking.measure, left.type.width or 1, screened=False)
+        self._threshold = None if ranking.threshold is None else self.comparison.threshold(ranking.threshold)
+        self._k = None if ranking.k is None or ranking.k >= max(left.table.rows, right.table.rows) else ranking.k
+        job.depends_on(ranking.k, ranking.threshold, ranking.candidates, ranking.recall, ranking.mutual)
+        # Within one table a row is the second operand of those before it.
+        self._forward = self._search(left, right, SECOND if left is right else FIRST, "search")
 
-def _rescored(measure: Measure, left: Side, block: VectorBlock, right: Side, hits: Hits, swapped: Array) -> Array:
-    """Return the measure of each hit: of the query and the row, or the other way round where `swapped`."""
-    scores = np.empty(len(hits.query), np.float32)
-    queries = _matrix(left, block.block.read([left.on]))
-
-    def fill(corpus: Array, places: Array, rows: Array, span: tuple[int, int]) -> None:
-        at = places[slice(*span)]
-        a, b = queries.take(hits.query[at], axis=0), corpus.take(rows[slice(*span)], axis=0)
-        for operands, chosen in (((a, b), ~swapped[at]), ((b, a), swapped[at])):
-            if chosen.any():
-                with np.errstate(over="ignore"):
-                    scores[at[chosen]] = measure(*(operands if chosen.all() else (m[chosen] for m in operands)))
-
-    for places, part, rows in right.table.visit(hits.row, [right.on]):
-        spans = parallel.spans(len(places), max(1, _RESCORED_BYTES // queries[0].nbytes))
-        parallel.run(partial(fill, _matrix(right, part), places, rows), spans)
-    return scores
-
-
-def _reranked(ranking: Ranking, hits: Hits, scores: Array, corpus_rows: int) -> Hits:
-    scores = ranking.signed(scores)
-    with np.errstate(over="ignore"):
-        least = -np.inf if ranking.threshold is None else ranking.signed(np.array(ranking.threshold, np.float32))
-    passing = scores >= least
-    query, row, scores = hits.query[passing], hits.row[passing], scores[passing]
-    cut_short = ranking.k is None and ranking.candidates is None and corpus_rows > LEAST_CANDIDATES
-    if cut_short and np.bincount(query, minlength=1).max() == LEAST_CANDIDATES:
-        raise LimitError(
-            f"all {LEAST_CANDIDATES} candidates of a row reach the threshold, so it may have more matches; "
-            "set candidates to the number to re-rank for each row, or set k"
+    def _search(self, queries: Side, corpus: Side, operand: int, name: str) -> TableSearch:
+        ranking = self._ranking
+        hits_per_row = ranking.candidates or ranking.k or 1
+        if ranking.threshold is not None and not ranking.mutual and ranking.candidates is None:
+            hits_per_row = min(hits_per_row, _MOST_EXPECTED_HITS)  # the result's limit bounds the memory
+        return TableSearch(
+            self._job, self._searched, queries, corpus, operand=operand, hits_per_row=hits_per_row, name=name
         )
-    return best(Hits(query, row, scores), int(hits.query[-1]) + 1, ranking.k)
 
+    def report_undefined(self) -> None:
+        self._forward.report_undefined()
 
-def ranked_matches(
-    job: Job, left: Side, right: Side, ranking: Ranking, limit: PairLimit, scope: Scope = "any", backward: bool = False
-) -> Iterator[tuple[VectorBlock, Hits]]:
-    """Like `matches`, under a ranking but for its `mutual`. Scores are `ranking.signed`."""
-    job.depends_on(replace(ranking, reranker=None), ranking.depth, ranking.reranker is None, scope)
-    stage = "backward" if backward else "search"
-    depth = None if ranking.depth is None else max(1, min(ranking.depth, right.table.rows))
-    if ranking.reranker is None:
-        yield from matches(job, left, right, Wanted(depth, ranking.threshold, ranking.recall, scope), limit, stage)
-        return
-    for block, hits in matches(job, left, right, Wanted(depth, None, ranking.recall, scope), None, stage):
-        if len(hits.query):
-            # Within one table the earlier row is the first operand, whichever of the two found the other.
-            swapped = np.full(len(hits.row), backward) if scope == "any" else hits.row < hits.query + block.start
-            scores = _rescored(ranking.reranker, left, block, right, hits, swapped)
-            hits = _reranked(ranking, hits, scores, right.table.rows - (scope != "any"))
-        limit.add(len(hits.query))
-        yield block, hits
+    def _one_way(self, search: TableSearch, limit: ResultLimit, scope: Scope = "any") -> Matches:
+        candidates, recall = self._ranking.candidates, self._ranking.recall
+        wanted = Wanted(self._k, self._threshold, scope) if candidates is None else Wanted(candidates, None, scope)
+        if scope == "others" and self._searched.metric in ("cosine", "dot"):
+            wanted = wanted._replace(method=best_among_others)
+        if candidates is None:
+            yield from search.matches(wanted, limit, recall)
+            return
+        for block, hits in search.matches(wanted, ResultLimit(None), recall):
+            hits = self._reranked(search, block, hits)
+            limit.add(len(hits.row))
+            yield block, hits
 
+    def _reranked(self, search: TableSearch, block: VectorBlock, hits: Hits) -> Hits:
+        closeness, own_rows = np.empty(len(hits.row), np.float32), hits.query + block.start
+        goes_first = (
+            own_rows < hits.row if self._left is self._right else np.full(len(own_rows), search.operand == FIRST)
+        )
+        for chosen, first, second in ((goes_first, own_rows, hits.row), (~goes_first, hits.row, own_rows)):
+            pairs = self._left, first[chosen], self._right, second[chosen]
+            closeness[chosen] = closeness_between(self._job, self.comparison, *pairs)
+        passes = closeness >= np.float64(-np.inf if self._threshold is None else self._threshold)
+        return best(hits._replace(score=closeness).take(passes), len(block), self._k)
 
-def mutual_matches(
-    job: Job, left: Side, right: Side, ranking: Ranking, limit: PairLimit
-) -> Iterator[tuple[VectorBlock, Hits]]:
-    """Keep those of the `ranked_matches` that are no worse than the last of the right row's own best."""
-    last_scores = np.full(right.table.rows, np.inf, np.float32)
-    last_rows = np.full(right.table.rows, -1, np.int64)
-    for block, hits in ranked_matches(job, right, left, ranking, PairLimit(None), backward=True):
-        last = hits.take(np.diff(hits.query, append=-1) != 0)
-        last_scores[last.query + block.start], last_rows[last.query + block.start] = last.score, last.row
-    for block, hits in ranked_matches(job, left, right, ranking, PairLimit(None)):
-        bar, is_early_enough = last_scores[hits.row], hits.query + block.start <= last_rows[hits.row]
-        mutual = hits.take((hits.score > bar) | ((hits.score == bar) & is_early_enough))
-        limit.add(len(mutual.query))
-        yield block, mutual
+    def across(self, limit: ResultLimit) -> Matches:
+        """Yield the matches between two tables."""
+        if not self._ranking.mutual:
+            yield from self._one_way(self._forward, limit)
+            return
+        # A match is mutual if it is no worse than the last of the right row's own best.
+        last_scores = np.full(self._right.table.rows, np.inf, np.float32)
+        last_rows = np.full(self._right.table.rows, -1, np.int64)
+        for block, hits in self._one_way(self._search(self._right, self._left, SECOND, "backward"), ResultLimit(None)):
+            last = hits.take(np.diff(hits.query, append=-1) != 0)
+            last_scores[last.query + block.start], last_rows[last.query + block.start] = last.score, last.row
+        for block, hits in self._one_way(self._forward, ResultLimit(None)):
+            bar, is_early_enough = last_scores[hits.row], hits.query + block.start <= last_rows[hits.row]
+            mutual = hits.take((hits.score > bar) | ((hits.score == bar) & is_early_enough))
+            limit.add(len(mutual.row))
+            yield block, mutual
+
+    def earlier(self, limit: ResultLimit) -> Matches:
+        """Yield each row's matches among the rows before it."""
+        return self._one_way(self._forward, limit, "earlier")
+
+    def others(self, limit: ResultLimit) -> Matches:
+        """Yield each row's matches among all the other rows."""
+        if self._searched.symmetric:
+            yield from self._one_way(self._forward, limit, "others")
+            return
+        later = self._one_way(self._search(self._left, self._left, FIRST, "later"), ResultLimit(None), "later")
+        for (block, before), (_same, after) in zip(self.earlier(ResultLimit(None)), later, strict=True):
+            hits = merge([before, after], len(block), self._k)
+            limit.add(len(hits.row))
+            yield block, hits

@@ -1,219 +1,245 @@
-"""A table whose vectors are read a block at a time, ready to be searched."""
+"""One table of a job: its vectors and `by` keys, and reading them a block at a time."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeVar
 
+import numpy as np
 import polars as pl
 
-from simsearch.errors import SchemaError, require_columns
+from simsearch.errors import OptionError, require_columns
 from simsearch.expr.plan import arrow_type
+from simsearch.index.as_table import IndexTable, as_index
 from simsearch.jobs.job import Job
 from simsearch.jobs.sources import open_table
 from simsearch.kernels.jit import Array
-from simsearch.measures.base import Measure, evaluate
-from simsearch.measures.learned import Projection
-from simsearch.pairing import distance
-from simsearch.pairing.loaded import Loaded
-from simsearch.search.rows import Rows, read_rows, report_undefined
+from simsearch.measures.base import Measure
+from simsearch.search.comparison import FIRST, SECOND, Comparison
+from simsearch.search.keyed_rows import KeyedRows
+from simsearch.search.rows import Rows, read_rows, squared_lengths
 from simsearch.tables.blocks import Block, Columns, Table, column_list
 from simsearch.tables.inputs import check_ids, vector_column
 from simsearch.tables.keys import common_type, require_plain
-from simsearch.vectors.arrays import ArrayVectors
 from simsearch.vectors.arrow import ArrowVectors, vector_type
-from simsearch.vectors.base import Vectors
+from simsearch.vectors.base import VectorType
+
+Data = Any
+Value = TypeVar("Value")
 
 _PROBED_ROWS = 1024
 _HIT_BYTES = 96  # a hit, with the copies made while merging
-_MOST_RESERVED_HITS = 4096
+_CELL_BYTES = 12  # between a number and a view of a text
+_UNIT_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How columns become rows to search."""
+    """How a table's columns become the rows of one operand of a measure."""
 
     on: str
     keys: tuple[str, ...]
-    width: int
-    metric: str  # "cosine", "dot" or "distance"
-    projection: Projection | None
+    width: int | None
+    comparison: Comparison
+    operand: int
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys([self.on, *self.keys]))
 
     def rows(self, column: pl.Series, first_row: int = 0) -> Rows:
-        name = f"column {self.on!r}"
-        vectors: Vectors = ArrowVectors(name, column)
-        if self.metric == "distance":
-            rows = read_rows(vectors, metric="dot", width=self.width, first_row=first_row)
-            distance.require_short(name, rows)
-            return rows
-        if self.projection is None:
-            return read_rows(vectors, metric=self.metric, width=self.width, first_row=first_row)
-        mapping = self.projection.project
-        projected = evaluate(mapping, [vectors], mapping.result_dtype([vectors.type]), first_row=first_row)
-        return read_rows(ArrayVectors(name, projected), metric=self.metric)
+        return self.comparison.read(ArrowVectors(f"column {self.on!r}", column), self.operand, self.width, first_row)
 
-    def load(self, frame: pl.DataFrame, first_row: int) -> Loaded:
+    def keyed_rows(self, frame: pl.DataFrame, first_row: int) -> KeyedRows:
         keys = pl.DataFrame({str(at): frame[name] for at, name in enumerate(self.keys)}) if self.keys else None
-        return Loaded(self.rows(frame[self.on], first_row), keys, self.metric == "distance")
+        return KeyedRows(self.rows(frame[self.on], first_row), keys, self.comparison.arranger(self.operand))
 
 
-class _Latest:
-    """Holds the block that was loaded last, which the next task often wants too. It does not travel to workers."""
+class LastLoaded:
+    """Holds the part that was loaded last, which the next step often wants too. It does not travel to workers."""
 
-    entry: tuple[Block, Loaded] | None = None
+    entry: tuple[object, KeyedRows] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Latest, ()
+        return LastLoaded, ()
 
 
 @dataclass(frozen=True, eq=False)
 class VectorBlock:
+    """A block of a table, as a part for the search driver."""
+
     block: Block
     reading: Reading
-    latest: _Latest = field(repr=False)
+    last_loaded: LastLoaded = field(repr=False)
+    options = MappingProxyType[str, object]({})
 
     @property
     def start(self) -> int:
         return self.block.start
 
     @property
-    def stop(self) -> int:
-        return self.block.stop
+    def numbers(self) -> slice:
+        return slice(self.block.start, self.block.stop)
 
     def __len__(self) -> int:
         return len(self.block)
 
-    def load(self) -> Loaded:
-        entry = self.latest.entry
+    def load(self) -> KeyedRows:
+        entry = self.last_loaded.entry
         if entry is None or entry[0] is not self.block:
-            entry = self.latest.entry = None  # frees it before the next is read
-            entry = self.latest.entry = self.block, self.block.apply(self.reading.columns, self.reading.load)
+            entry = self.last_loaded.entry = None  # frees it before the next is read
+            entry = self.last_loaded.entry = self.block, self.block.apply(self.reading.columns, self.reading.keyed_rows)
         return entry[1]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Side:
-    name: str
+    name: str  # as messages call it, with a space after: "the left "
     table: Table
-    reading: Reading
-    blocks: list[VectorBlock]
-    width: int | None  # of the column; None if it holds no vector, and its type does not say
-    undefined: dict[int, int]  # by the first row of each block that has been searched
+    on: str
+    keys: tuple[str, ...]
+    type: VectorType  # its width is None if the column holds no vector, and its type does not say
 
     @property
-    def on(self) -> str:
-        return self.reading.on
+    def index(self) -> IndexTable | None:
+        return self.table if isinstance(self.table, IndexTable) else None
 
-    def twin(self) -> "Side":
-        """Return this side again, to be searched against itself without the two evicting each other's block."""
-        latest = _Latest()
-        return replace(self, blocks=[replace(block, latest=latest) for block in self.blocks])
-
-    def again(self, data: Any, on: str | None) -> Any:
+    def again(self, data: object, on: str | None) -> object:
         """Return what to open for another side with the same `data`.
 
         A stream can be read only once, while a file's text cells were read as vectors only in this side's column.
         """
         return data if isinstance(data, str | os.PathLike) and on not in (None, self.on) else self.table
 
-    def take(self, rows: Array) -> Rows:
-        return self.reading.rows(self.table.take(rows, [self.on]).to_series())
+    def reading(self, comparison: Comparison, operand: int) -> Reading:
+        return Reading(self.on, self.keys, self.type.width, comparison, operand)
 
-    def report_undefined(self) -> None:
-        count = self.table.rows if self.width is None else sum(self.undefined.values())
-        if count:
-            report_undefined(f"{self.name}column {self.on!r}", count)
+    def take(self, rows: Array, comparison: Comparison, operand: int) -> KeyedRows:
+        reading = self.reading(comparison, operand)
+        return reading.keyed_rows(self.table.take(rows, reading.columns), 0)
 
-    @cached_property
-    def key_ranges(self) -> list[tuple[Any, Any]] | None:
-        """Return the least and greatest first key of each block, if keys can be compared."""
-        keys = self.reading.keys
-        if not keys or not ((dtype := self.table.schema[keys[0]]).is_integer() or dtype in (pl.String, pl.Date)):
-            return None
-        columns = (block.block.read(keys[:1]).to_series() for block in self.blocks)
-        return [(column.min(), column.max()) for column in columns]
+    def visit(self, job: Job, rows: Array, comparison: Comparison, operand: int) -> Iterator[tuple[Array, Rows, Array]]:
+        """Read some rows within the job's memory. Yield places in `rows`, vectors, and which vector each place has."""
+        reading, step = (
+            self.reading(comparison, operand),
+            max(1, job.memory // 16 // comparison.row_bytes(self.type, operand)),
+        )
+        for places, frame, own in self.table.visit(rows, [self.on]) if len(rows) else []:
+            distinct, which = np.unique(own, return_inverse=True)
+            for start in range(0, len(distinct), step):
+                chosen = slice(None) if len(distinct) <= step else which // step == start // step
+                yield (
+                    places[chosen],
+                    reading.rows(frame.to_series()[distinct[start : start + step]]),
+                    which[chosen] - start,
+                )
+
+    def blocks(self, job: Job, comparison: Comparison, operand: int, hits_per_row: int = 1) -> list[VectorBlock]:
+        """Cut the table so that two blocks and their hits fit the job's memory."""
+        stored_bytes = (self.type.width or 1) * self.type.dtype.itemsize
+        read_bytes = 0 if self.table.in_memory else 2 * stored_bytes  # encoded and decoded
+        other_bytes = max(0, self.table.row_bytes - stored_bytes)
+        row_bytes = read_bytes + 3 * comparison.row_bytes(self.type, operand) + hits_per_row * _HIT_BYTES + other_bytes
+        reading, last_loaded = self.reading(comparison, operand), LastLoaded()
+        return [VectorBlock(block, reading, last_loaded) for block in job.cut(self.table, job.memory // row_bytes)]
+
+    def gathered_bytes(self, columns: list[str]) -> int:
+        """Estimate what one row of these columns takes in a result. Text is shared with the table, not copied."""
+        vector_bytes = (self.type.width or 0) * self.type.dtype.itemsize
+        has_lists = any(self.table.schema[name].is_nested() for name in columns if name != self.on)
+        others = max(0, self.table.row_bytes - vector_bytes) if has_lists else _CELL_BYTES * len(columns)
+        return others + vector_bytes * (self.on in columns)
+
+    def read_ids(self, id: str | None) -> pl.Series | None:
+        """Return the checked ids; None where they are row numbers. An index has ids of its own."""
+        if id is None:
+            return None if self.index is None else self.index.ids()
+        require_columns([id], self.table.schema)
+        ids = self.table.read([id]).to_series().rechunk()
+        check_ids(ids)
+        return ids
+
+
+def per_side(option: str, both: Value, left: Value, right: Value) -> tuple[Value, Value]:
+    if both is not None and left is not None and right is not None:
+        raise OptionError(f"{option} has no effect beside both left_{option} and right_{option}")
+    return both if left is None else left, both if right is None else right
+
+
+def ids_at(ids: pl.Series | None, rows: Array | pl.Series) -> pl.Series:
+    return pl.Series(rows, dtype=pl.Int64) if ids is None else ids.gather(rows)
 
 
 def _first_width(table: Table, on: str) -> int | None:
-    name = f"column {on!r}"
-    if table.in_memory:
-        return ArrowVectors(name, table.read([on]).to_series()).first_width() or None
-    widths = (ArrowVectors(name, block.read([on]).to_series()).first_width() for block in table.blocks(_PROBED_ROWS))
+    blocks = table.blocks(max(1, table.rows) if table.in_memory else _PROBED_ROWS)
+    widths = (ArrowVectors(f"column {on!r}", block.read([on]).to_series()).first_width() for block in blocks)
     return next(filter(None, widths), None)
 
 
 def open_side(
     job: Job,
-    data: Any,
+    data: object,
     on: str | None,
-    *,
-    preferred: str | None = None,
-    measure: Measure | None = None,
-    metric: str = "cosine",
     by: Columns = None,
+    *,
     name: str = "",
-    hits_per_row: int | None = None,
-    whole: bool = False,
+    preferred: str | None = None,
+    where: pl.Expr | None = None,
 ) -> Side:
-    """Open a table, and cut it into blocks so that two of them and their hits fit the job's memory.
-
-    Only a `Projection` changes how vectors are read. `whole` leaves a frame that is in memory as one block.
-    """
+    """Open a table, or an index. `preferred` is the column to take if `on` is not given and the table has it."""
+    if (index := as_index(data)) is not None:
+        data = IndexTable(index, where)
+    elif where is not None:
+        raise OptionError("where applies to an Index on the right; filter a table before joining it")
     table = open_table(job, data, None if on is None else [on])
-    on = vector_column(table.schema, on, preferred)
-    keys = column_list("by", by)
+    on = table.on if isinstance(table, IndexTable) else vector_column(table.schema, on, preferred)
+    keys, name = column_list("by", by), f"the {name} " if name else ""
     require_columns(keys, table.schema)
     for key in keys:
         require_plain(key, table.schema[key])
-    column_type = vector_type(f"column {on!r}", arrow_type(on, table.schema[on]))
-    width = column_type.width or _first_width(table, on)
-    projection = measure if isinstance(measure, Projection) else None
-    if projection is not None:
-        projection.check_widths([column_type._replace(width=width)] * 2)
-    reading = Reading(on, tuple(keys), width or 1, metric, projection)
-
-    vector_bytes = reading.width * column_type.dtype.itemsize
-    stored_bytes = 0 if table.in_memory else 2 * vector_bytes  # encoded and decoded
-    searched_width = reading.width if projection is None else projection.weight.shape[1]
-    searched_bytes = 4 * searched_width * (3 if projection is None and metric != "distance" else 4)
-    hit_bytes = min(hits_per_row or 1, _MOST_RESERVED_HITS) * _HIT_BYTES + max(0, table.row_bytes - vector_bytes)
-    most_rows = table.rows if whole and table.in_memory else job.memory // (stored_bytes + searched_bytes + hit_bytes)
-    job.depends_on(on, keys, metric, None if projection is None else projection.state_dict())
-    latest = _Latest()
-    blocks = [VectorBlock(block, reading, latest) for block in job.cut(table, most_rows)]
-    return Side(f"the {name} " if name else "", table, reading, blocks, width, {})
+    found = vector_type(f"column {on!r}", arrow_type(on, table.schema[on]))
+    job.reads(table, on, keys)
+    return Side(
+        name, table, on, tuple(keys), VectorType(name + found.name, found.dtype, found.width or _first_width(table, on))
+    )
 
 
-def check_sides(left: Side, right: Side) -> None:
-    """Raise `SchemaError` unless the two sides can be compared."""
-    if left.width and right.width and left.width != right.width:
-        raise SchemaError(
-            f"both sides need vectors of one width; {left.name}column {left.on!r} has {left.width} "
-            f"and {right.name}column {right.on!r} has {right.width}"
-        )
-    check_keys(left, right.name, right.reading.keys, right.table.schema)
+def compare(job: Job, measure: Measure, first: Side, second: Side, *, screened: bool = True) -> Comparison:
+    """Check that the measure and the keys fit both sides, and return how to search them."""
+    measure.check_widths([first.type, second.type])
+    for ours, theirs in zip(first.keys, second.keys, strict=True):
+        our_name, their_name = f"{first.name}column {ours!r}", f"{second.name}column {theirs!r}"
+        common_type(our_name, first.table.schema[ours], their_name, second.table.schema[theirs])
+    comparison = Comparison(measure, first.type.width or second.type.width or 1, screened)
+    if comparison.form is None or not comparison.form.ignores_length:
+        for side, other in ((first, second), (second, first)):
+            if side.index is not None and side.index.metric == "cosine":
+                _require_unit_lengths(measure, other)
+    job.depends_on(measure)
+    return comparison
 
 
-def check_keys(left: Side, right_name: str, right_keys: Sequence[str], right: pl.Schema) -> None:
-    for ours, theirs in zip(left.reading.keys, right_keys, strict=True):
-        our_name, their_name = f"{left.name}column {ours!r}", f"{right_name}column {theirs!r}"
-        common_type(our_name, left.table.schema[ours], their_name, right[theirs])
+def closeness_between(
+    job: Job, comparison: Comparison, first: Side, first_rows: Array, second: Side, second_rows: Array
+) -> Array:
+    """Return what a search would give for these pairs of rows, or NaN where one is undefined."""
+    closeness = np.full(len(first_rows), np.nan, np.float32)
+    for places, ours, our_rows in first.visit(job, first_rows, comparison, FIRST):
+        for inner, theirs, their_rows in second.visit(job, second_rows[places], comparison, SECOND):
+            if (defined := ours.defined[our_rows[inner]] & theirs.defined[their_rows]).any():
+                inner, their_rows = inner[defined], their_rows[defined]
+                closeness[places[inner]] = comparison.closeness(ours, our_rows[inner], theirs, their_rows)
+    return closeness
 
 
-def read_ids(table: Table, id: str | None) -> pl.Series | None:
-    """Return the checked ids; None where they are row numbers."""
-    if id is None:
-        return None
-    require_columns([id], table.schema)
-    ids = table.read([id]).to_series().rechunk()
-    check_ids(ids)
-    return ids
-
-
-def ids_at(ids: pl.Series | None, rows: Array | pl.Series) -> pl.Series:
-    return pl.Series(rows, dtype=pl.Int64) if ids is None else ids.gather(rows)
+def _require_unit_lengths(measure: Measure, side: Side) -> None:
+    """A cosine index has dropped its vectors' lengths. That is harmless only if the other side shows them to be 1."""
+    for block in side.table.blocks(16 * _PROBED_ROWS):
+        rows = read_rows(ArrowVectors(side.type.name, block.read([side.on]).to_series()), "dot")
+        lengths = np.sqrt(squared_lengths(rows.matrix))
+        if (abs(lengths[lengths > 0] - 1) > _UNIT_TOLERANCE).any():
+            raise OptionError(
+                f"{type(measure).__name__} depends on the vectors' lengths, which a cosine index does not keep, "
+                f"and those of {side.type.name} are not 1; use a table, or an index built with metric='dot'"
+            )

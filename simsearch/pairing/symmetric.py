@@ -1,10 +1,13 @@
 """Each row's best k among the other rows, exactly, from half of the comparisons."""
 
+from typing import Any
+
 import numpy as np
 
 from simsearch.errors import LimitError
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, merge
+from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.lists import ListedCorpus
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
@@ -15,7 +18,17 @@ _FLOOR_RECALL = 0.5
 _MOST_HITS_PER_MATCH = 6
 
 
-def best_among_others(rows: Rows, k: int, threshold: float | None) -> Hits | None:
+def best_among_others(corpus: KeyedRows, queries: KeyedRows, **options: Any) -> Hits:
+    """One step of a table's search against itself, which takes the shorter way when a block meets itself."""
+    k, max_hits = options["k"], options["max_hits"]
+    if corpus is queries and queries.keys is None and k and (max_hits is None or k * len(queries) <= max_hits):
+        hits = from_half_of_the_pairs(queries.rows, k, options["threshold"])
+        if hits is not None:
+            return hits
+    return corpus.search(queries, **options)
+
+
+def from_half_of_the_pairs(rows: Rows, k: int, threshold: float | None) -> Hits | None:
     """Return what a search that skips each row's own would; or None for rows that this way does not suit.
 
     A rough search gives each row a floor that its k-th score is sure to reach. A pair then matters only if it reaches

@@ -17,6 +17,7 @@ JOBS = {
     "join": lambda data, **options: ss.join(data, data, **{"k": 2} | options),
     "pairs": lambda data, **options: ss.pairs(data, **{"k": 2, "mutual": True} | options),
     "dedupe": lambda data, **options: ss.dedupe(data, **{"threshold": 0.9, "order_by": "quality"} | options),
+    "mine": lambda data, **options: ss.mine_negatives(data, label="quality", margin=0.01, **options),
     "score": lambda data, **options: ss.score(data, ss.Dot(), "emb", "emb", **options | {"memory": 1000}),
 }
 

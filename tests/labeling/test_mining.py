@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import polars as pl
 import pytest
@@ -56,9 +58,9 @@ def brute_force(anchors, corpus, positives, *, n=3, skip=0, text=None, copy_thre
             barred |= [each is not None and each in texts[positive] for each in texts]
         order = [row for row in np.argsort(-score, kind="stable") if np.isfinite(score[row])]
         shown = [row for row in order if positive[row]]
-        weakest = min(score[shown], default=0)
         if positives is None:
             shown, barred = [row for row in shown if not own_copy[row]][:1], barred | np.equal(classes, None)
+        weakest = min(score[shown], default=0)
         barred |= own_copy | (score < bounds.get("min_score", -2)) | (score > bounds.get("max_score", 2))
         barred |= score > weakest - bounds.get("margin", -3)
         if "relative_margin" in bounds:
@@ -231,7 +233,7 @@ def test_undefined_rows_are_counted(caplog):
         ({"min_score": 0.5, "max_score": 0.4}, ss.OptionError, "above max_score"),
         ({"relative_margin": 5}, ss.OptionError, "5% is 0.05"),
         ({"corpus_id": None, "positive_columns": ("qid", "sku")}, ss.DataError, "ids are row numbers"),
-        ({"measure": ss.Euclidean()}, ss.OptionError, "Projection"),
+        ({"measure": ss.TripletLoss()}, ss.OptionError, "one score for two vectors"),
     ],
 )
 def test_bad_input(changes, error, message):
@@ -249,6 +251,67 @@ def test_a_large_class_is_searched_past(options):
     found = mine(anchors, corpus, None, output="pairs", details=True, **options)
     names = ["anchor_id", "candidate_id"] if "text" in options else ["anchor", "candidate"]
     assert found[names].rows() == [row[:2] for row in brute_force(anchors, corpus, None, **options)]
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_an_index_serves_as_the_corpus(by_class):
+    anchors, corpus, positives = tables(1)
+    positives = None if by_class else positives
+    index = ss.Index.build(pl.concat([corpus[:9].with_columns(pl.col("id") + 1000), corpus]), id="id")
+    index.remove(corpus["id"][:9] + 1000)
+    assert mine(anchors, index, positives, text="text").equals(mine(anchors, corpus, positives, text="text"))
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_by_mines_each_key_apart_on_any_executor(by_class):
+    anchors, corpus, _positives = tables(2)
+    anchors, corpus = (side.with_columns(key=pl.col("id") % 2) for side in (anchors, corpus))
+    is_original = ss.dedupe(corpus, threshold=0.999)["duplicate_of"].is_null()
+    corpus = corpus.filter(is_original)  # a copy of a positive is barred whatever its key
+    positives = (
+        None
+        if by_class
+        else anchors.join(corpus, on="key", suffix="_b").group_by(anchor="id").agg(positive=pl.col("id_b").min())
+    )
+    with ThreadPoolExecutor(2) as pool:
+        found = mine(anchors, corpus, positives, by="key", copy_threshold=0.9999, memory="40kB", executor=pool)
+    apart = []
+    for key in (0, 1):
+        own = None if by_class else positives.filter(pl.col("anchor") % 2 == key)
+        apart.append(mine(anchors.filter(key=key), corpus.filter(key=key), own, copy_threshold=0.9999))
+    assert len(found)
+    assert found.sort("anchor", maintain_order=True).equals(pl.concat(apart).sort("anchor", maintain_order=True))
+
+
+@pytest.mark.parametrize(
+    "measure", [ss.Euclidean(), ss.Manhattan(), ss.Dot(3), ss.Bilinear.random(6, activation="tanh")], ids=repr
+)
+@pytest.mark.parametrize("by_class", [False, True])
+def test_any_measure_can_mine_with_a_margin(measure, by_class):
+    random = np.random.default_rng(0)
+    anchors, corpus = (
+        pl.DataFrame({"id": range(rows), "emb": random.normal(size=(rows, 6)) / 2, "class": np.arange(rows) % 30})
+        for rows in (30, 300)
+    )
+    positives = None if by_class else pl.DataFrame({"anchor": range(30), "positive": range(30)})
+    found = mine(anchors, corpus, positives, measure=measure, margin=0.1, n=2, output="pairs")
+    sign, expected = 1 if measure.higher_is_closer else -1, []
+    for anchor, scores in enumerate(sign * measure(anchors["emb"].to_numpy()[:, None], corpus["emb"].to_numpy())):
+        is_positive = np.arange(300) % (30 if by_class else 300) == anchor
+        order = np.argsort(-scores)
+        shown = order[is_positive[order]][0]
+        negatives = order[~is_positive[order] & (scores[order] <= scores[shown] - 0.1)][:2]
+        expected += [(anchor, row, sign * scores[row]) for row in (shown, *negatives)]
+    assert found[:, :2].rows() == [row[:2] for row in expected]
+    np.testing.assert_allclose(found["score"], [row[2] for row in expected], atol=1e-5)
+
+
+def test_a_vast_result_is_refused():
+    anchors, corpus, positives = tables(0)
+    count = len(mine(anchors, corpus, positives))
+    assert len(mine(anchors, corpus, positives, max_pairs=count)) == count
+    with pytest.raises(ss.LimitError, match="max_pairs"):
+        mine(anchors, corpus, positives, max_pairs=count - 1)
 
 
 def test_a_crowd_of_copies_gives_its_first_rows():

@@ -46,7 +46,7 @@ def test_crowds_of_near_copies_agree_with_brute_force():
     assert_partners(ss.dedupe(frame, threshold=0.7), brute.greedy(scores, 0.7, list(range(900))), scores, range(900))
 
 
-@pytest.mark.parametrize(("noise", "components"), [(0, False), (0, True), (1e-3, False)])
+@pytest.mark.parametrize(("noise", "components"), [(0, False), (0, True), (1e-3, False), (1e-3, True)])
 def test_a_million_copies_need_no_pair_for_each_two(noise, components):
     rows = 1 + np.float32(noise) * np.random.default_rng(0).random((1_000_000, 4), np.float32)
     result = ss.dedupe(rows, threshold=0.99 if noise else 1.0, components=components, memory="50MB")
@@ -80,14 +80,27 @@ def test_against_history_is_safe_to_run_twice(way, options, added, tmp_path):
     assert_frame_equal(ss.dedupe(data, threshold=0.9, against=index, **options, **brute.memory_for(way)), result)
 
 
-def test_recall_only_ever_keeps_more():
-    rng = np.random.default_rng(0)
-    originals = rng.normal(size=(300, 32))[rng.integers(300, size=25_000)] + rng.normal(size=(25_000, 32))
-    rows = np.concatenate([originals, originals + 0.3 * rng.normal(size=originals.shape)])
-    exact, approximate = (ss.dedupe(rows, threshold=0.93, recall=recall) for recall in (1, 0.9))
-    assert 0.9 <= approximate["score"].count() / exact["score"].count() < 1
-    assert approximate["score"].min() >= np.float32(0.93)
-    assert approximate["duplicate_of"].gather(approximate["duplicate_of"].drop_nulls()).count() == 0
+def test_a_stored_row_is_skipped_only_for_the_batch_row_with_its_id():
+    history = ss.Index.build(pl.DataFrame({"id": [0, 1], "emb": np.eye(3)[:2]}), id="id")
+    batch = pl.DataFrame({"id": [0, 1], "emb": np.eye(3)[1:]})
+    assert ss.dedupe(batch, threshold=0.9, against=history)["duplicate_of"].to_list() == [1, None]
+
+
+def test_a_stored_row_that_comes_again_stays_the_original():
+    batch = pl.DataFrame({"id": ["new", "old"], "emb": [[1.0, 0.1], [1.0, 0.0]]})
+    history = ss.Index.build(batch[1:], id="id")
+    result = ss.dedupe(batch, threshold=0.9, against=history)
+    assert result["duplicate_of"].to_list() == ["old", None]
+    history.upsert(batch.filter(result["duplicate_of"].is_null()))
+    assert ss.dedupe(batch, threshold=0.9, against=history).equals(result)
+
+
+@pytest.mark.parametrize("memory", ["1GB", "100kB"])
+def test_components_of_several_crowds_agree_with_brute_force(memory):
+    frame = brute.table(2, 1_200)
+    scores = brute.scores_of(frame, frame)
+    result = ss.dedupe(frame, threshold=0.97, components=True, memory=memory)
+    assert_partners(result, brute.components(scores, 0.97, list(range(1_200))), scores, range(1_200))
 
 
 @pytest.mark.parametrize("components", [False, True])
@@ -106,7 +119,7 @@ def test_no_rows_and_no_vectors(components):
         ({"duplicate_of": "id"}, ss.SchemaError, "duplicate_of="),
         ({"id": "quality"}, ss.DataError, "'quality'"),
         ({"order_by": "age"}, ss.SchemaError, "no column 'age'"),
-        ({"measure": ss.Dot()}, ss.OptionError, "use pairs"),
+        ({"measure": ss.MultiHead.random(5, num_heads=5)}, ss.OptionError, "one score for two vectors"),
         ({"against": "history.index"}, ss.OptionError, "should be an Index"),
         ({"components": True, "threshold": -1, "max_pairs": 3}, ss.LimitError, "max_pairs"),
     ],

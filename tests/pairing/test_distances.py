@@ -36,15 +36,33 @@ def test_pairs_within_keys(mutual):
     matrix, keys = points(3, 900), np.arange(900) % 2
     scores = np.where(keys[:, None] == keys, -distances(matrix, matrix), np.nan)
     table = pl.DataFrame({"key": keys, "emb": matrix})
-    result = ss.pairs(table, k=2, by="key", mutual=mutual, measure=ss.Euclidean(), candidates=2)
+    result = ss.pairs(table, k=2, by="key", mutual=mutual, measure=ss.Euclidean())
     assert sorted(result.select("id_a", "id_b").rows()) == sorted(brute.pairs(scores, 2, mutual=mutual))
 
 
-def test_undefined_rows_match_nothing_and_huge_ones_are_refused():
+def test_undefined_rows_match_nothing_and_huge_ones_find_their_neighbours():
     right = np.array([[np.nan, 0], [3, 4]])
     assert ss.join(np.zeros((1, 2)), right, measure=ss.Euclidean()).rows() == [(0, 1, 5.0, 1)]
-    with pytest.raises(ss.DataError, match="too long"):
-        ss.join(np.full((1, 2), 1e30), right, measure=ss.Euclidean())
+    right = np.array([[1, 1], [2, 2], [3, 3], [3e30, 0], [1e30, 0], [2e30, 0], [5, 5]])
+    assert ss.join(np.array([[1.9e30, 0]]), right, k=1, measure=ss.Euclidean())["row_right"].to_list() == [5]
+
+
+@pytest.mark.parametrize("spread", [1, 1e7])
+@pytest.mark.parametrize("options", [{"k": 3}, {"threshold": 0.3}])
+def test_timestamps_find_their_neighbours(spread, options):
+    rng = np.random.default_rng(0)
+    right = 1.7e9 + spread * rng.integers(40, size=(3_000, 1)) + rng.normal(size=(3_000, 2))
+    left = right[:200] + 0.1 * rng.normal(size=(200, 2))
+    expected = brute.best(-distances(left, right), options.get("k"), -options.get("threshold", np.inf))
+    assert ss.join(left, right, measure=ss.Euclidean(), **options).select("row", "row_right").rows() == expected
+
+
+def test_many_copies_give_their_first_rows():
+    rows = np.repeat([[1.0, 2.0, 3.0, 4.0, 5.0], [0, 0, 0, 0, 0]], 1_000, axis=0)
+    assert (
+        ss.join(rows, rows, k=2, measure=ss.Euclidean())["row_right"].to_list()
+        == [0, 1] * 1_000 + [1_000, 1_001] * 1_000
+    )
 
 
 @pytest.mark.parametrize("measure", [ss.Euclidean(), ss.Dot(), ss.Projection(np.eye(2), [1.0, 0.0])])

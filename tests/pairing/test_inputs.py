@@ -15,7 +15,7 @@ def test_a_column_without_a_name_keeps_it(as_file, tmp_path):
     given = tmp_path / "table.parquet" if as_file else table
     assert ss.dedupe(given, threshold=0.9, id="").columns == ["", "emb", "duplicate_of", "score"]
     assert ss.join(given, given, k=1).columns == ["", "_right", "score", "rank"]
-    assert ss.join(given, given, threshold=0.9, how="semi").to_dict(as_series=False) == {"": [1, 2, 3]}
+    assert ss.join(given, given, threshold=0.9, how="semi").equals(table)
 
 
 def test_a_stream_can_be_joined_with_itself():
@@ -34,13 +34,21 @@ def test_mistakes_are_named(call):
         call(TABLE, threshold=90)
     with pytest.raises(ss.SchemaError, match="Python objects"):
         call(TABLE.with_columns(pl.Series("key", [object()] * 3)), threshold=0.9, by="key")
-    with pytest.raises(ss.SchemaError, match="found Index"):
-        call(ss.Index.build(TABLE), threshold=0.9)
 
 
-def test_an_index_key_is_named_once():
-    with pytest.raises(ss.OptionError, match="each column of the index once"):
-        ss.join(TABLE.with_columns(other=1), ss.Index.build(TABLE), left_by=["id", "other"], right_by=["id", "id"])
+def test_an_index_stands_for_its_live_rows():
+    index = ss.Index.build(
+        pl.concat(
+            [TABLE.with_columns(pl.col("id") + 10), TABLE]
+            + [TABLE.with_columns(pl.col("id") + 10 * n) for n in range(2, 9)]
+        ),
+        id="id",
+    )
+    index.remove([11, 12])
+    table = index.to_frame()
+    assert ss.pairs(index, threshold=0.9).equals(ss.pairs(table, threshold=0.9, id="id"))
+    assert ss.dedupe(index, threshold=0.9).equals(ss.dedupe(table, threshold=0.9, id="id"))
+    assert ss.join(index, index, k=2, vectors=True).equals(ss.join(table, table, k=2, vectors=True))
 
 
 def test_descending_needs_an_order():

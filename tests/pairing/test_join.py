@@ -50,8 +50,8 @@ def test_how(way, written, tmp_path):
     has_match = pl.col("id").is_in(inner["id"].implode())
     assert 0 < left.filter(has_match).height < 60
     assert_frame_equal(join(), inner)
-    assert_frame_equal(join(how="semi"), left.filter(has_match).drop("emb"))
-    assert_frame_equal(join(how="anti", vectors=True), left.filter(~has_match))
+    assert_frame_equal(join(how="semi"), left.filter(has_match))
+    assert_frame_equal(join(how="anti"), left.filter(~has_match))
     outer = left.drop("emb").join(inner.drop("key", "quality"), on="id", how="left", maintain_order="left_right")
     assert_frame_equal(join(how="left"), outer)
 
@@ -119,53 +119,6 @@ def test_blocks_with_other_keys_are_skipped_without_changing_the_result():
     assert by_key.tasks < everything.tasks * 0.6
 
 
-RNG = np.random.default_rng(5)
-WEIGHT, BIAS = RNG.normal(size=(5, 5)), RNG.normal(size=5)
-
-
-@pytest.mark.parametrize("way", ["frame", "folder"])
-@pytest.mark.parametrize(
-    ("measure", "formula"),
-    [
-        (ss.Dot(), lambda a, b: a @ b.T),
-        (ss.Dot(scale=0.5), lambda a, b: a @ b.T / 2),
-        (ss.Projection(WEIGHT, BIAS), lambda a, b: brute.cosines(a @ WEIGHT + BIAS, b @ WEIGHT + BIAS)),
-        (ss.Bilinear(WEIGHT), lambda a, b: a @ WEIGHT @ b.T),
-        (ss.Euclidean(), lambda a, b: np.linalg.norm(a[:, None] - b, axis=2)),
-    ],
-)
-@pytest.mark.parametrize("mutual", [False, True])
-def test_measures(way, measure, formula, mutual, tmp_path):
-    left, right = (
-        pl.DataFrame({"id": list(map(str, range(rows))), "emb": RNG.normal(size=(rows, 5)).astype(np.float32)})
-        for rows in (12, 60)
-    )
-    scores, sign = brute.scores_of(left, right, formula=formula), 1 if measure.higher_is_closer else -1
-    threshold = float(np.quantile(scores, 0.5 + 0.42 * sign))
-    result = ss.join(
-        left,
-        brute.given(way, right, tmp_path, "right"),
-        k=3,
-        threshold=threshold,
-        measure=measure,
-        mutual=mutual,
-        memory=50_000,
-    )
-    expected = (brute.mutual_best if mutual else brute.best)(sign * scores, 3, sign * threshold)
-    assert matched(result, left, right) == expected
-    np.testing.assert_allclose(result["score"], [scores[pair] for pair in expected], atol=1e-5)
-
-
-def test_a_measure_reranks_only_the_candidates_and_says_when_they_run_out():
-    left, right = np.array([[1.0, 0.0]]), np.array([[9.0, 0.0], [1.0, 0.1]])
-    second_element = ss.Bilinear([[0.0, 1.0], [0.0, 0.0]])
-    assert ss.join(left, right, k=1, measure=second_element)["row_right"].to_list() == [1]
-    assert ss.join(left, right, k=1, measure=second_element, candidates=1)["row_right"].to_list() == [0]
-    with pytest.raises(ss.LimitError, match="set candidates"):
-        ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean())
-    assert ss.join(left, np.ones((150, 2)), threshold=5, measure=ss.Euclidean(), candidates=150).height == 150
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -173,7 +126,7 @@ def test_a_measure_reranks_only_the_candidates_and_says_when_they_run_out():
         {"threshold": 0.9, "by": "key", "how": "left"},
         {"threshold": 0.97, "how": "anti"},
         {"mutual": True},
-        {"k": 2, "measure": ss.Projection(WEIGHT)},
+        {"k": 2, "measure": ss.Projection.random(5)},
     ],
 )
 @pytest.mark.parametrize("way", ["frame", "blocks"])
@@ -222,12 +175,10 @@ def test_undefined_rows_are_counted_once(way, caplog):
     assert [record.undefined_rows for record in caplog.records] == expected
 
 
-def test_recall():
-    rng = np.random.default_rng(0)
-    centres = rng.normal(size=(300, 32))
-    left, right = (centres[rng.integers(300, size=n)] + 0.7 * rng.normal(size=(n, 32)) for n in (20_000, 30_000))
-    exact, approximate = ss.join(left, right, k=5), ss.join(left, right, k=5, recall=0.9)
-    assert 0.9 <= exact.join(approximate, on=["row", "row_right", "score"]).height / exact.height < 1
+def test_wide_pairs_count_for_more_of_the_limit(tmp_path):
+    rows = np.ones((3_000, 2_000), np.float32)
+    with pytest.raises(ss.LimitError, match=r"pairs of 16,0\d\d bytes each"):
+        ss.join(rows, rows[:100], k=100, vectors=True)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
-from simsearch.pairing.symmetric import LEAST_ROWS, best_among_others
+from simsearch.pairing.symmetric import LEAST_ROWS, from_half_of_the_pairs
 from simsearch.search.corpus import Corpus
 from simsearch.search.rows import read_rows
 from simsearch.search.run import search
@@ -46,17 +46,6 @@ def test_a_row_finds_its_copy_and_never_itself():
     assert ss.pairs(np.ones((0, 2)), k=3).schema == {"id_a": pl.Int64, "id_b": pl.Int64, "score": pl.Float32}
 
 
-def test_the_earlier_row_is_a_measures_first_operand():
-    rng = np.random.default_rng(0)
-    matrix, weight = rng.normal(size=(40, 4)), rng.normal(size=(4, 4))
-    upper = np.triu(matrix @ weight @ matrix.T, 1)
-    result = ss.pairs(matrix, k=2, measure=ss.Bilinear(weight), memory=100_000)
-    assert result.select("id_a", "id_b").rows() == brute.pairs(upper + upper.T, 2)
-    distances = ss.pairs(matrix, threshold=1.5, measure=ss.Euclidean())
-    assert distances["score"].is_sorted()
-    assert distances.height == np.triu(np.linalg.norm(matrix[:, None] - matrix, axis=2) <= 1.5, 1).sum()
-
-
 @pytest.mark.parametrize("way", ["frame", "blocks"])
 @pytest.mark.parametrize("options", [{"k": 4}, {"threshold": 0.9}])
 def test_the_limit_is_exact(way, options):
@@ -80,7 +69,7 @@ def test_half_of_the_comparisons_find_what_all_of_them_do(metric, threshold, cop
     matrix = rng.normal(size=(200, 16))[rng.integers(200, size=LEAST_ROWS)] + 0.4 * rng.normal(size=(LEAST_ROWS, 16))
     matrix[rng.choice(LEAST_ROWS, copies)], matrix[::997] = matrix[1], np.nan
     rows = read_rows(as_vectors("rows", matrix), metric)
-    found = best_among_others(rows, 3, threshold)
+    found = from_half_of_the_pairs(rows, 3, threshold)
     if copies > 1000:
         assert found is None
     else:

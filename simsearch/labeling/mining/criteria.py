@@ -6,9 +6,9 @@ import numpy as np
 
 from simsearch.errors import OptionError
 from simsearch.kernels.jit import Array
-from simsearch.labeling.mining.positives import Positives
-from simsearch.labeling.mining.records import GOLDEN_RATIO, Anchors
+from simsearch.labeling.mining.records import GOLDEN_RATIO
 from simsearch.options import finite_number, whole_number
+from simsearch.search.comparison import Comparison
 from simsearch.search.hits import Hits
 
 
@@ -56,26 +56,42 @@ class Bounds:
     margin: float | None
     relative_margin: float | None
 
-    def __post_init__(self) -> None:
+    def check(self, comparison: Comparison) -> None:
         for option, value in vars(self).items():
-            if value is not None and abs(finite_number(option, value)) > 2:  # a percentage would leave no negatives
+            is_share = comparison.is_cosine or option == "relative_margin"
+            if value is not None and abs(finite_number(option, value)) > 2 and is_share:  # it would leave no negatives
                 raise OptionError(f"{option} is on the cosine's scale, so 5% is 0.05; found {value!r}")
         if self.min_score is not None and self.max_score is not None and self.min_score > self.max_score:
             raise OptionError(f"min_score ({self.min_score}) is above max_score ({self.max_score})")
 
-    @property
-    def floor(self) -> float:
-        return -np.inf if self.min_score is None else float(self.min_score)
+    def limits(self, comparison: Comparison, positives: Hits, anchor_count: int) -> tuple[Array, Array]:
+        """Return the least and the greatest closeness of each anchor's negatives. One without positives gets none."""
+        sign = 1 if comparison.measure.higher_is_closer else -1  # signed scores are highest for the closest
+        low, high = (
+            default if given is None else given
+            for given, default in ((self.min_score, -np.inf), (self.max_score, np.inf))
+        )
+        with np.errstate(over="ignore"):
+            worst, best = np.sort(sign * np.array([low, high]).astype(np.float32))
+        least = comparison.least_closeness(np.array([sign * worst]))[0]
+        floors = np.full(anchor_count, np.inf, np.float32)
+        floors[positives.query] = least
 
-    def ceilings(self, positives: Positives, anchors: Anchors, shown: Hits) -> Array:
-        ceiling = min(positives.below_copies, np.float32(1 if self.max_score is None else self.max_score))
-        ceilings = np.full(len(anchors.rows), ceiling, np.float32)
-        if self.margin is None and self.relative_margin is None:
-            return ceilings
-        weakest = positives.weakest(anchors, shown).astype(np.float64)
-        gaps = np.full(len(weakest), -np.inf if self.margin is None else self.margin, np.float64)
-        if self.relative_margin is not None:
-            gaps = np.maximum(gaps, np.abs(weakest) * self.relative_margin)
-        exact = np.minimum(weakest - gaps, ceilings)
-        rounded = exact.astype(np.float32)
-        return np.where(rounded > exact, np.nextafter(rounded, np.float32(-np.inf)), rounded)
+        highest = np.full(anchor_count, best, np.float32)
+        if self.margin is not None or self.relative_margin is not None:
+            weakest = positives.take(np.diff(positives.query, append=-1) != 0)
+            scores = sign * comparison.scores(weakest.score).astype(np.float64)
+            gaps = np.full(len(scores), -np.inf if self.margin is None else self.margin, np.float64)
+            if self.relative_margin is not None:
+                gaps = np.maximum(gaps, np.abs(scores) * self.relative_margin)
+            exact = np.minimum(scores - gaps, best)
+            rounded = exact.astype(np.float32)
+            highest[weakest.query] = np.where(rounded > exact, _below(rounded), rounded)
+        elif best == np.inf:
+            return floors, highest
+        return floors, _below(comparison.least_closeness(sign * -_below(-highest)))
+
+
+def _below(values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.nextafter(values, np.float32(-np.inf)))

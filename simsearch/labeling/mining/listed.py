@@ -1,6 +1,5 @@
-"""Positives from a table of anchor ids and corpus ids."""
+"""Reading a table of anchor ids and corpus ids."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,7 @@ import polars as pl
 
 from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError
 from simsearch.kernels.jit import Array
-from simsearch.labeling.mining.positives import Known, Positives
-from simsearch.labeling.mining.records import Anchors, Records
-from simsearch.search.hits import Hits
+from simsearch.labeling.mining.records import Records
 from simsearch.tables.cells import as_labels, as_type
 from simsearch.tables.keys import common_type
 from simsearch.tables.labelled import as_table, read_columns
@@ -25,7 +22,7 @@ def _rows_of(wanted: pl.Series, records: Records) -> Array:
     except DataError as error:
         raise DataError(f"in the positives, {error}{hint}") from None
     dtype = common_type(f"the id of {side}", records.ids.dtype, column, wanted.dtype)
-    if records.id is None:
+    if records.id is None and records.side.index is None:
         numbers = wanted.cast(pl.Int64, strict=False).to_numpy()
         if ((numbers >= 0) & (numbers < len(records))).all():
             return numbers.astype(np.int64)
@@ -65,37 +62,3 @@ def read_pairs(data: Any, columns: tuple[str, str] | None, anchors: Records, cor
     if "label" not in columns:
         _refuse_non_matches(table)
     return _rows_of(anchor_ids, anchors), _rows_of(corpus_ids, corpus)
-
-
-class ListedPositives(Positives):
-    def __init__(
-        self, anchors: Records, corpus: Records, copy_threshold: float, memory: int, owners: Array, rows: Array
-    ) -> None:
-        super().__init__(anchors, corpus, copy_threshold, memory)
-        pairs = owners * len(corpus) + rows
-        if anchors.side.table is corpus.side.table and anchors.side.on == corpus.side.on:
-            # Within one table, a row that lists an anchor as its positive is no negative for that anchor.
-            pairs = np.concatenate([pairs, rows * len(corpus) + owners])
-        distinct, firsts = np.unique(pairs, return_index=True)
-        self.groups, self.members = np.arange(len(anchors)), np.divmod(distinct, len(corpus))
-        self._is_listed = firsts < len(owners)
-
-    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        owners = self.members[0]
-        while start < stop:
-            too_many = np.searchsorted(owners, start) + self.most_vectors
-            end = stop if too_many >= len(owners) else min(stop, max(start + 1, int(owners[too_many])))
-            yield start, end
-            start = end
-
-    def find(self, anchors: Anchors) -> tuple[Hits, Known]:
-        own = slice(*np.searchsorted(self.members[0], [anchors.start, anchors.start + len(anchors.rows)]))
-        owners, rows, is_listed = self.members[0][own] - anchors.start, self.members[1][own], self._is_listed[own]
-        known = self.known(anchors, owners, rows)
-        shown = known if is_listed.all() else self.known(anchors, owners[is_listed], rows[is_listed])
-        return shown.hits, known
-
-    def weakest(self, anchors: Anchors, shown: Hits) -> Array:
-        scores = np.ones(len(anchors.rows), np.float32)
-        np.minimum.at(scores, shown.query, shown.score)
-        return scores

@@ -2,42 +2,97 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any, Literal
+from concurrent.futures import Executor
+from typing import Literal, Unpack, overload
 
 import numpy as np
 import polars as pl
 
 from simsearch.errors import OptionError, require_choice
-from simsearch.jobs.job import Job
+from simsearch.index.as_table import as_index
+from simsearch.jobs.job import Job, JobOptions
 from simsearch.jobs.memory import DEFAULT_MEMORY
-from simsearch.labeling.mining.classes import ClassPositives
+from simsearch.kernels.jit import Array
 from simsearch.labeling.mining.criteria import Bounds, Choice
-from simsearch.labeling.mining.listed import ListedPositives, read_pairs
-from simsearch.labeling.mining.negatives import Hunt
-from simsearch.labeling.mining.positives import Positives
-from simsearch.labeling.mining.records import Anchors, Records
-from simsearch.labeling.mining.tuples import as_pairs, as_triplets
-from simsearch.measures.learned import Projection
+from simsearch.labeling.mining.listed import read_pairs
+from simsearch.labeling.mining.negatives import hardest_negatives
+from simsearch.labeling.mining.positives import ClassPositives, Copies, ListedPositives, Positives
+from simsearch.labeling.mining.records import Records
+from simsearch.labeling.mining.tuples import as_pairs, as_triplets, row_count
+from simsearch.measures.base import Measure
+from simsearch.measures.plain import Dot
 from simsearch.options import finite_number
-from simsearch.pairing.sides import check_sides, open_side
-from simsearch.progress import progress
-from simsearch.search.hits import Hits
+from simsearch.pairing.sides import Data, compare, open_side
+from simsearch.pairing.table_search import TableSearch
+from simsearch.search.comparison import check_measure
+from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
+from simsearch.tables.blocks import Columns
 from simsearch.tables.paths import PathLike
 
 COPY_THRESHOLD = 0.999999  # a cosine of 1, within its stated error
 _NAMED_ANCHORS = 5
 
 
+class MiningOptions(JobOptions, total=False):
+    on: str | None
+    id: str | None
+    label: str | None
+    text: str | None
+    by: Columns
+    n: int
+    output: Literal["triplets", "pairs"]
+    details: bool
+    min_score: float | None
+    max_score: float | None
+    margin: float | None
+    relative_margin: float | None
+    skip: int
+    sample_from: int | None
+    seed: int
+    copy_threshold: float
+    positive_columns: tuple[str, str] | None
+    anchor_on: str | None
+    corpus_on: str | None
+    anchor_id: str | None
+    corpus_id: str | None
+    anchor_label: str | None
+    corpus_label: str | None
+    anchor_text: str | None
+    corpus_text: str | None
+    measure: Measure | None
+    recall: float
+    max_pairs: int | None
+
+
+@overload
 def mine_negatives(
-    anchors: Any,
-    corpus: Any = None,
-    positives: Any = None,
+    anchors: Data,
+    corpus: Data | None = None,
+    positives: Data | None = None,
+    *,
+    out: None = None,
+    **options: Unpack[MiningOptions],
+) -> pl.DataFrame: ...
+@overload
+def mine_negatives(
+    anchors: Data,
+    corpus: Data | None = None,
+    positives: Data | None = None,
+    *,
+    out: PathLike,
+    **options: Unpack[MiningOptions],
+) -> int: ...
+def mine_negatives(
+    anchors: Data,
+    corpus: Data | None = None,
+    positives: Data | None = None,
     *,
     on: str | None = None,
     id: str | None = None,
     label: str | None = None,
     text: str | None = None,
+    by: Columns = None,
     n: int = 3,
     output: Literal["triplets", "pairs"] = "triplets",
     details: bool = False,
@@ -58,44 +113,78 @@ def mine_negatives(
     corpus_label: str | None = None,
     anchor_text: str | None = None,
     corpus_text: str | None = None,
-    measure: Projection | None = None,
+    measure: Measure | None = None,
     recall: float = 1.0,
-    memory: int | str = DEFAULT_MEMORY,
+    max_pairs: int | None = DEFAULT_LIMIT,
     out: PathLike | None = None,
-) -> Any:
+    memory: int | str = DEFAULT_MEMORY,
+    executor: Executor | None = None,
+    work_dir: PathLike | None = None,
+) -> pl.DataFrame | int:
     """Find each anchor's `n` closest corpus rows that are not its positives, copies of them, or copies of itself.
 
     The search goes as deep as it has to. Anchors that still fall short, or have no positive, are named in a warning.
-    Each table is a frame, a lazy frame, anything that exports Arrow, or a path; without `corpus`, the anchors serve.
 
     Args:
-        positives: A table of anchor ids and corpus ids, in columns `anchor` and `positive`, or in `positive_columns`.
-        label: A class column, in place of `positives`. The result shows each anchor's nearest row of its own class.
-        text: Gives texts in place of ids, and no scores, which is the table that sentence-transformers trains on.
+        anchors: A frame, a lazy frame, Arrow data, a matrix, a path or an `Index`.
+        corpus: The same. By default the anchors are their own corpus.
+        positives: A table of anchor ids and corpus ids, every row of which is a match.
+        on: The column of vectors. It can be left out where only one column holds vectors.
+        id: The column of unique ids. Row numbers by default, or an index's own ids.
+        label: A class column, in place of `positives`. Every corpus row of an anchor's class is a positive, and the
+            result shows the nearest. A row without a class is never a negative.
+        text: A text column. The result then has texts in place of ids and no scores, which is the table that
+            sentence-transformers trains on.
+        by: Key columns of both sides. An anchor is compared only with rows that have equal keys.
+        n: The number of negatives for each anchor.
         output: "triplets" has each positive with each negative. "pairs" has each of them once, labelled 1 or 0.
         details: With `text`, keep the ids and scores too.
-        min_score, max_score: Inclusive bounds on a negative's cosine.
-        margin, relative_margin: How far a negative must be below the weakest positive: as a score, or a share of it.
+        min_score: The least score of a negative, inclusive.
+        max_score: The greatest score of a negative, inclusive.
+        margin: How much worse a negative must score than the weakest positive that is shown for its anchor.
+        relative_margin: The same, as a share of that positive's score: 5% is 0.05.
         skip: How many of the hardest negatives to pass over, since they may be matches that nobody labelled.
-        sample_from: Draw the `n` at random, by `seed`, from this many of the hardest.
-        copy_threshold: The cosine from which two rows are copies. Rows with the same `text` are copies too.
-        measure: A fitted `Projection`, to mine by in place of the plain cosine.
-        out: Write the result to this path, and return the number of rows.
+        sample_from: Draw the `n` at random from this many of the hardest, after `skip`.
+        seed: The seed of that draw.
+        copy_threshold: The cosine from which two rows are copies. Under a distance, only equal vectors are. Rows with
+            the same `text` are copies too.
+        positive_columns: The two id columns of `positives`. By default they have the names of the two sides' id
+            columns, or are `anchor` and `positive`.
+        anchor_on: `on` for the anchors alone.
+        corpus_on: `on` for the corpus alone.
+        anchor_id: `id` for the anchors alone.
+        corpus_id: `id` for the corpus alone.
+        anchor_label: `label` for the anchors alone.
+        corpus_label: `label` for the corpus alone.
+        anchor_text: `text` for the anchors alone.
+        corpus_text: `text` for the corpus alone.
+        measure: Any measure with one score for two vectors; the cosine by default. The anchor is its first operand.
+        recall: Below 1, the share of the closest rows to find. Large jobs then compare only nearby rows.
+        max_pairs: Without `out`, a result of more rows is refused. None is no limit.
+        out: A file or folder to write the result to.
+        memory: The working memory of a task, as a size such as "4GB" or a number of bytes.
+        executor: Where to run the tasks, such as a Dask client's executor. By default they run in this process.
+        work_dir: Where to keep finished tasks and spilled rows. By default beside `out`, or in the temporary folder.
 
-    >>> queries = pl.DataFrame({"id": ["q"], "emb": [[1.0, 0.0]]})
-    >>> products = pl.DataFrame({"id": ["a", "b", "c"], "emb": [[4.0, 3.0], [3.0, 4.0], [0.0, 1.0]]})
-    >>> known = pl.DataFrame({"anchor": ["q"], "positive": ["a"]})
-    >>> mine_negatives(queries, products, known, on="emb", id="id", n=2)[:, :3].rows()
-    [('q', 'a', 'b'), ('q', 'a', 'c')]
+    Returns:
+        Triplets have `anchor`, `positive`, `negative`, `positive_score` and `negative_score`. Pairs have `anchor`,
+        `candidate`, `label` and `score`. With `out`, the number of rows written.
+
+    Examples:
+        >>> queries = pl.DataFrame({"id": ["q"], "emb": [[1.0, 0.0]]})
+        >>> products = pl.DataFrame({"id": ["a", "b", "c"], "emb": [[4.0, 3.0], [3.0, 4.0], [0.0, 1.0]]})
+        >>> known = pl.DataFrame({"anchor": ["q"], "positive": ["a"]})
+        >>> mine_negatives(queries, products, known, on="emb", id="id", n=2)[:, :3].rows()
+        [('q', 'a', 'b'), ('q', 'a', 'c')]
     """
     require_choice("output", output, ("triplets", "pairs"))
     choice = Choice(n, skip, n if sample_from is None else sample_from, seed)
     bounds = Bounds(min_score, max_score, margin, relative_margin)
     if not 0 < finite_number("copy_threshold", copy_threshold) <= 1:
         raise OptionError(f"copy_threshold must be above 0 and at most 1; found {copy_threshold!r}")
-    recall = check_recall(recall)
-    if measure is not None and not isinstance(measure, Projection):
-        raise OptionError(f"measure must be a Projection, since no other can be searched; found {measure!r}")
+    index = as_index(corpus)
+    measure = Dot() if measure is None and index is not None and index.metric == "dot" else check_measure(measure)
+    recall, limit = check_recall(recall), ResultLimit(max_pairs if out is None else None)
     labels, texts = (anchor_label or label, corpus_label or label), (anchor_text or text, corpus_text or text)
     for option, names in (("label", labels), ("text", texts)):
         if any(names) and not all(names):
@@ -105,71 +194,51 @@ def mine_negatives(
     if any(labels) == (positives is not None):
         raise OptionError("give either a table as positives= or a class column as label=, and not both")
 
-    with Job("mine_negatives", out=out, memory=memory) as job:
-        left = open_side(job, anchors, anchor_on or on, measure=measure, name="anchors", hits_per_row=2 * choice.depth)
+    with Job("mine_negatives", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
+        left = open_side(
+            job, anchors, anchor_on or on, by, name="anchors", preferred=None if index is None else index.on
+        )
         corpus_on = corpus_on or on
         if corpus is None or corpus is anchors:
             corpus, corpus_on = left.again(anchors, corpus_on), corpus_on or left.on
-        right = open_side(job, corpus, corpus_on, measure=measure, name="corpus")
-        check_sides(left, right)
+        right = open_side(job, corpus if index is None else index, corpus_on, by, name="corpus")
+        comparison = compare(job, measure, left, right)
+        bounds.check(comparison)
         sides = (
             Records(left, anchor_id or id, labels[0], texts[0]),
             Records(right, corpus_id or id, labels[1], texts[1]),
         )
-        source: Positives
+        search = TableSearch(job, comparison, left, right, hits_per_row=2 * choice.depth)
+        job.depends_on(choice.depth, bounds, labels, texts, copy_threshold, recall)
+        copies = Copies(search, *sides, copy_threshold)
+        known: Positives
         if positives is None:
-            source = ClassPositives(*sides, copy_threshold, job.memory)
+            known = ClassPositives(copies)
         else:
-            listed = read_pairs(positives, positive_columns, *sides)
-            source = ListedPositives(*sides, copy_threshold, job.memory, *listed)
-        miner = _Miner(source, choice, bounds, recall)
-        shape = as_triplets if output == "triplets" else as_pairs
-        result = job.deliver(shape(*sides, *found, details=details) for found in miner.batches())
-    miner.report()
+            known = ListedPositives(copies, *read_pairs(positives, positive_columns, *sides))
+        has_enough = np.zeros(left.table.rows, bool)
+
+        def frames() -> Iterator[pl.DataFrame]:
+            for block, hits in hardest_negatives(known, bounds, choice.depth, recall):
+                negatives = choice.apply(hits._replace(query=hits.query + block.start))
+                has_enough[negatives.query[negatives.ranks() == choice.n]] = True
+                shown = known.shown.take(
+                    slice(*np.searchsorted(known.shown.query, [block.start, block.start + len(block)]))
+                )
+                limit.add(row_count(output, shown, negatives))
+                found = (each._replace(score=comparison.scores(each.score)) for each in (shown, negatives))
+                yield (as_triplets if output == "triplets" else as_pairs)(*sides, *found, details=details)
+
+        result = job.deliver(frames())
+    search.report_undefined()
+    has_positive = np.bincount(known.shown.query, minlength=left.table.rows) > 0
+    _warn(sides[0].ids, ~has_positive, "no usable positive, and no rows in the result", "skipped_anchors")
+    _warn(sides[0].ids, has_positive & ~has_enough, f"fewer than {choice.n} negatives", "short_anchors")
     return result
 
 
-class _Miner:
-    def __init__(self, positives: Positives, choice: Choice, bounds: Bounds, recall: float) -> None:
-        self.positives, self.choice, self.bounds, self.recall = positives, choice, bounds, recall
-        self.anchors, self.corpus = positives.anchors, positives.corpus
-        self.has_positive, self.has_enough = np.zeros((2, len(self.anchors)), bool)
-
-    def batches(self) -> Iterator[tuple[Hits, Hits]]:
-        """Yield positives and negatives, at least once, with the tables' own row numbers."""
-        if not all(len(each) and each.side.width for each in (self.anchors, self.corpus)):
-            yield Hits.empty(), Hits.empty()
-            return
-        with progress("Mining", len(self.anchors)) as advance:
-            for block in self.anchors.side.blocks:
-                rows = block.load().rows
-                self.anchors.side.undefined[block.start] = rows.undefined
-                for start, stop in self.positives.spans(block.start, block.stop):
-                    own = rows.take(slice(start - block.start, stop - block.start))
-                    groups, hashes = self.positives.groups[start:stop], self.anchors.text_hashes[start:stop]
-                    yield self._mine(Anchors(start, own, groups, hashes))
-                    advance(stop - start)
-
-    def _mine(self, anchors: Anchors) -> tuple[Hits, Hits]:
-        shown, known = self.positives.find(anchors)
-        depth, ceilings = min(self.choice.depth, len(self.corpus)), self.bounds.ceilings(self.positives, anchors, shown)
-        hunt = Hunt(self.positives, anchors, depth, self.bounds.floor, ceilings, self.recall)
-        negatives = hunt.run(np.unique(shown.query), known)
-        positives, negatives = (hits._replace(query=hits.query + anchors.start) for hits in (shown, negatives))
-        negatives = self.choice.apply(negatives)
-        self.has_positive[positives.query] = True
-        self.has_enough[negatives.query[negatives.ranks() == self.choice.n]] = True
-        return positives, negatives
-
-    def report(self) -> None:
-        self.anchors.side.report_undefined()
-        self.corpus.side.report_undefined()
-        short = f"fewer than {self.choice.n} negatives"
-        for chosen, fault, attribute in (
-            (~self.has_positive, "no usable positive, and no rows in the result", "skipped_anchors"),
-            (self.has_positive & ~self.has_enough, short, "short_anchors"),
-        ):
-            if len(ids := self.anchors.ids.filter(pl.Series(chosen))):
-                named = ", ".join(map(repr, ids.head(_NAMED_ANCHORS))) + ", ..." * (len(ids) > _NAMED_ANCHORS)
-                counted = f"{len(ids):,} of {len(chosen):,} anchors {'has' if len(ids) == 1 else 'have'}"
-                logging.getLogger("simsearch").warning("%s %s: %s", counted, fault, named, extra={attribute: ids})
+def _warn(anchor_ids: pl.Series, chosen: Array, fault: str, attribute: str) -> None:
+    if len(ids := anchor_ids.filter(pl.Series(chosen))):
+        named = ", ".join(map(repr, ids.head(_NAMED_ANCHORS))) + ", ..." * (len(ids) > _NAMED_ANCHORS)
+        counted = f"{len(ids):,} of {len(chosen):,} anchors {'has' if len(ids) == 1 else 'have'}"
+        logging.getLogger("simsearch").warning("%s %s: %s", counted, fault, named, extra={attribute: ids})

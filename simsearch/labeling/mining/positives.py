@@ -1,100 +1,161 @@
-"""What each anchor is known to match. `listed` gives that from a table of ids, and `classes` from class labels."""
+"""What each anchor is known to match, from a table of ids or from class labels, and which rows are copies of that."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.selection import rescore
-from simsearch.kernels.visits import as_rules
-from simsearch.labeling.mining.records import Anchors, Records, text_keys
-from simsearch.search.hits import Hits, best
-from simsearch.search.rows import Rows
-
-_HELD_SHARE = 16  # of the memory budget, for the positives' vectors; reading them makes a few copies
-
-
-def _cosines(a: Rows, a_rows: Array, b: Rows, b_rows: Array) -> Array:
-    """Return the score that a search reports for each of these pairs."""
-    scores, no_cutoffs = np.ones(len(a_rows), np.float32), np.full(len(a), -np.inf, np.float32)
-    rescore(a_rows.astype(np.int64), b_rows.astype(np.int64), scores, a.matrix, b.matrix, True, no_cutoffs, as_rules())
-    return scores
+from simsearch.labeling.mining.records import Records, text_keys
+from simsearch.measures.plain import Cosine, Euclidean
+from simsearch.pairing.sides import closeness_between
+from simsearch.pairing.table_search import TableSearch
+from simsearch.search.comparison import FIRST, Comparison
+from simsearch.search.driver import InMemory, ResultLimit, Wanted
+from simsearch.search.hits import Hits, best, concatenate
+from simsearch.search.keyed_rows import KeyedRows
+from simsearch.tables.keys import Groups, common_type
 
 
-class Known(NamedTuple):
-    """Positives whose vectors are in memory."""
+def _is_among(values: Array, ordered: Array) -> Array:
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return np.asarray(ordered.take(np.searchsorted(ordered, values), mode="clip") == values)
 
-    hits: Hits  # of anchors on corpus rows
-    vectors: Rows
-    places: Array  # each hit's row of `vectors`
 
-    def copied_by(self, hits: Hits, rows: Rows, threshold: np.float32) -> Array:
-        """Return which hits, on these rows, are one of their anchor's positives or a copy of one."""
-        # Two unit vectors at a cosine of t are √(2 - 2t) apart, so no anchor's scores for them differ by more.
-        reach = math.sqrt(2 - 2 * float(threshold) + 1e-6) + 1e-5
-        own, wanted = (8.0 * each.query - each.score for each in (self.hits, hits))  # rising, as hits are sorted
-        nexts, stops = np.searchsorted(own, wanted - reach), np.searchsorted(own, wanted + reach, "right")
-        copies, open_hits = np.zeros(len(wanted), bool), np.flatnonzero(nexts < stops)
-        while len(open_hits):
-            scores = _cosines(self.vectors, self.places[nexts[open_hits]], rows, hits.row[open_hits])
-            copies[open_hits] = scores >= threshold
-            nexts[open_hits] += 1
-            open_hits = open_hits[~copies[open_hits] & (nexts[open_hits] < stops[open_hits])]
-        return copies
+class Copies:
+    """Says which rows are copies: by the measure if that is a cosine, by equality under a distance, else by cosine."""
+
+    def __init__(self, search: TableSearch, anchors: Records, corpus: Records, copy_threshold: float) -> None:
+        self.search, self.anchors, self.corpus = search, anchors, corpus
+        self.is_by_score = search.comparison.is_cosine and search.comparison.symmetric
+        self.comparison, self.least = search.comparison, np.float32(copy_threshold)
+        if not search.comparison.measure.higher_is_closer:
+            self.comparison, self.least = Comparison(Euclidean(), 1), np.float32(0)
+        elif not self.is_by_score:
+            self.comparison = Comparison(Cosine(), 1)
+        # The search itself can leave out an anchor's copies, if its scores tell.
+        self.ceiling = np.nextafter(self.least, np.float32(0)) if self.is_by_score else np.float32(np.inf)
+
+    def between(self, records: Records, rows: Array, corpus_rows: Array) -> Array:
+        closeness = closeness_between(
+            self.search.job, self.comparison, records.side, rows, self.corpus.side, corpus_rows
+        )
+        return np.asarray(closeness >= self.least)
+
+    def of_anchors(self, hits: Hits) -> Array:
+        """Return which hits are copies of their own anchor."""
+        hashes = self.corpus.text_hashes[hits.row]
+        is_copy: Array = (hashes != 0) & (hashes == self.anchors.text_hashes[hits.query])
+        if not self.is_by_score and self.anchors.side.type.width == self.corpus.side.type.width:
+            is_copy |= self.between(self.anchors, hits.query, hits.row)
+        return is_copy
 
 
 class Positives(ABC):
+    copies: Copies
+    shown: Hits  # the positives that go into the result
     groups: Array  # per anchor; those of one group have the same positives
     members: tuple[Array, Array]  # the group and the corpus row of every positive
     corpus_classes: Array | None = None  # per corpus row, the group that it is a positive of; -1 for unlabelled
 
-    def __init__(self, anchors: Records, corpus: Records, copy_threshold: float, memory: int) -> None:
-        self.anchors, self.corpus, self.memory = anchors, corpus, memory
-        self.copy_threshold = np.float32(copy_threshold)
-        self.below_copies = np.nextafter(self.copy_threshold, np.float32(0))
-        self.most_vectors = max(1, memory // _HELD_SHARE // (4 * corpus.side.reading.width))
-
-    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Cut a run of anchors into some whose positives fit in memory."""
-        yield start, stop
-
     @abstractmethod
-    def find(self, anchors: Anchors) -> tuple[Hits, Known]:
-        """Return the positives that go into the result, and those whose copies are ruled out from the start."""
-
-    @abstractmethod
-    def weakest(self, anchors: Anchors, shown: Hits) -> Array:
-        """Return each anchor's lowest score against any positive."""
-
-    def overlooked(self, anchors: Anchors, negatives: Hits) -> Hits:
-        """Return positives that `find` did not give, and that one of these negatives is a copy of."""
-        return Hits.empty()
-
-    def known(self, anchors: Anchors, owners: Array, rows: Array) -> Known:
-        """Read and score these pairs of anchor and corpus row, but for those with an undefined vector."""
-        distinct, places = np.unique(rows, return_inverse=True)
-        vectors = self.corpus.side.take(distinct)
-        usable = anchors.rows.defined[owners] & vectors.defined[places]
-        owners, rows, places = owners[usable], rows[usable], places[usable]
-        hits = best(Hits(owners, rows, _cosines(anchors.rows, owners, vectors, places)), len(anchors.rows), None)
-        return Known(hits, vectors, np.searchsorted(distinct, hits.row))
-
-    def have_texts(self, groups: Array, hashes: Array) -> Array:
-        """Return which of these groups have a positive with the text of that hash."""
-        keys = text_keys(groups, hashes)
-        same: Array = (hashes != 0) & (self._texts.take(np.searchsorted(self._texts, keys), mode="clip") == keys)
-        return same
+    def _have_vectors_of(self, hits: Hits) -> Array:
+        """Return which hits are one of their anchor's positives, or a copy of its vector."""
 
     @cached_property
     def _texts(self) -> Array:
         groups, rows = self.members
-        return np.sort(text_keys(groups, self.corpus.text_hashes[rows]))
+        return np.sort(text_keys(groups, self.copies.corpus.text_hashes[rows]))
 
-    def kinds(self, rows: slice) -> Array:
-        """Return a number for each of these corpus rows. Two with one number and one vector are interchangeable."""
-        hashes = self.corpus.text_hashes[rows]
-        return hashes.view(np.int64) if self.corpus_classes is None else text_keys(self.corpus_classes[rows], hashes)
+    def may_be_negatives(self, hits: Hits) -> Array:
+        barred = self.copies.of_anchors(hits)
+        if self.copies.corpus.text is not None:
+            hashes = self.copies.corpus.text_hashes[hits.row]
+            barred |= (hashes != 0) & _is_among(text_keys(self.groups[hits.query], hashes), self._texts)
+        barred[~barred] = self._have_vectors_of(hits.take(~barred))
+        return ~barred
+
+
+class ListedPositives(Positives):
+    def __init__(self, copies: Copies, owners: Array, rows: Array) -> None:
+        self.copies, search = copies, copies.search
+        anchors, corpus, row_count = search.queries, search.corpus, max(1, len(copies.corpus))
+        pairs = owners * row_count + rows
+        if anchors.table is corpus.table and anchors.on == corpus.on:
+            # Within one table, a row that lists an anchor as its positive is no negative for that anchor.
+            pairs = np.concatenate([pairs, rows * row_count + owners])
+        self._pairs, firsts = np.unique(pairs, return_index=True)
+        search.job.depends_on(self._pairs.tobytes(), (firsts < len(owners)).tobytes())
+        self.groups, self.members = np.arange(anchors.table.rows), np.divmod(self._pairs, row_count)
+        found = Hits(
+            *self.members,
+            closeness_between(search.job, search.comparison, anchors, self.members[0], corpus, self.members[1]),
+        )
+        is_defined = ~np.isnan(found.score)
+        self._known = best(found.take(is_defined), anchors.table.rows, None)
+        self.shown = best(found.take(is_defined & (firsts < len(owners))), anchors.table.rows, None)
+        self._known_places = self._places(self._known)
+
+    def _places(self, hits: Hits) -> Array:
+        """Return numbers that rise along sorted hits, and lie as far apart as the cosines within one anchor's."""
+        return 8.0 * hits.query - (hits.score if self.copies.is_by_score else 0)
+
+    def _have_vectors_of(self, hits: Hits) -> Array:
+        is_copy = _is_among(hits.query * len(self.copies.corpus) + hits.row, self._pairs)
+        # Two unit vectors at a cosine of t are √(2 - 2t) apart, so no anchor's scores for them differ by more.
+        reach, places = math.sqrt(2 - 2 * float(self.copies.least) + 1e-6) + 1e-5, self._places(hits)
+        nexts = np.searchsorted(self._known_places, places - reach)
+        stops = np.searchsorted(self._known_places, places + reach, "right")
+        step = 2  # positives to try per hit; the first of many copies settles it
+        while len(open_hits := np.flatnonzero(~is_copy & (nexts < stops))):
+            tried = nexts[open_hits, None] + np.arange(step)
+            which, offsets = np.nonzero(tried < stops[open_hits, None])
+            which, tried = open_hits[which], tried[which, offsets]
+            is_copy[which[self.copies.between(self.copies.corpus, self._known.row[tried], hits.row[which])]] = True
+            nexts, step = nexts + step, 4 * step
+        return is_copy
+
+
+class ClassPositives(Positives):
+    """Every corpus row of the anchor's class. They are searched, since a list of them would be quadratic."""
+
+    corpus_classes: Array
+
+    def __init__(self, copies: Copies) -> None:
+        self.copies, search = copies, copies.search
+        ours, theirs = (each.side.table.read([str(each.label)]).to_series() for each in (copies.anchors, copies.corpus))
+        dtype = common_type(f"the anchors' {ours.name!r}", ours.dtype, f"the corpus's {theirs.name!r}", theirs.dtype)
+        labels = pl.concat([ours.cast(dtype), theirs.cast(dtype).alias(ours.name)])
+        keys = (labels.fill_nan(None) if dtype.is_float() else labels).to_frame()
+        self.groups, self.corpus_classes = np.split(Groups(keys).of(keys), [len(ours)])
+        self.members, self._labels = (self.corpus_classes, np.arange(len(theirs))), ours
+
+        anchors, corpus = (
+            replace(side, keys=(*side.keys, column.name))
+            for side, column in ((search.queries, ours), (search.corpus, theirs))
+        )
+        in_class = TableSearch(search.job, search.comparison, anchors, corpus, name="positives")
+        limits = {
+            "floors": np.where(self.groups < 0, np.inf, -np.inf).astype(np.float32),
+            "ceilings": np.full(len(ours), copies.ceiling),
+        }
+        found = in_class.surviving_matches(Wanted(1, per_query=limits), lambda hits: ~copies.of_anchors(hits), spare=0)
+        self.shown = concatenate([hits._replace(query=hits.query + block.start) for block, hits in found])
+        by_class = replace(search.corpus, keys=(theirs.name,))
+        self._among_class = TableSearch(search.job, copies.comparison, replace(by_class), by_class)
+
+    def _have_vectors_of(self, hits: Hits) -> Array:
+        search, pairs = self._among_class, self.groups[hits.query] * len(self.copies.corpus) + hits.row
+        _distinct, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+        is_copy, wanted = np.zeros(len(firsts), bool), Wanted(1, float(self.copies.least))
+        for chosen, rows, own in search.corpus.visit(search.job, hits.row[firsts], search.comparison, FIRST):
+            queries = KeyedRows(rows.take(own), self._labels[hits.query[firsts[chosen]]].to_frame())
+            for _part, found in search.run(
+                [(InMemory(queries, slice(0, len(own))), search.parts)], wanted, ResultLimit(None)
+            ):
+                is_copy[chosen[found.query]] = True
+        return is_copy[places]

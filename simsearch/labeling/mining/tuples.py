@@ -24,6 +24,13 @@ def _table(
     return pl.DataFrame({**texts, **labels, **extra})
 
 
+def row_count(output: str, positives: Hits, negatives: Hits) -> int:
+    if output == "pairs":
+        return len(positives.row) + len(negatives.row)
+    firsts, stops = np.searchsorted(negatives.query, [positives.query, positives.query + 1])
+    return int((stops - firsts).sum())
+
+
 def as_triplets(anchors: Records, corpus: Records, positives: Hits, negatives: Hits, *, details: bool) -> pl.DataFrame:
     firsts, stops = np.searchsorted(negatives.query, [positives.query, positives.query + 1])
     counts = stops - firsts

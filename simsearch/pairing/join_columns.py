@@ -9,15 +9,14 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import SchemaError, require_unused
+from simsearch.index.as_table import ROW
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits
-from simsearch.tables.blocks import Table, with_gaps
+from simsearch.tables.blocks import with_gaps
 from simsearch.tables.inputs import frame_of
 
 How = Literal["inner", "left", "semi", "anti"]
-
-ROW = "row"  # the row number, which stands in for the columns of a side that has only its vectors
 
 
 @dataclass(frozen=True)
@@ -31,21 +30,24 @@ class Naming:
     rank: str | None
 
 
-class Layout:
-    def __init__(self, naming: Naming, left: Side, right: Table, right_on: str | None, right_keys: list[str]) -> None:
-        self._naming, self._right = naming, right
-        self._left = [name for name in left.table.schema if naming.vectors or name != left.on]
+class JoinColumns:
+    def __init__(self, naming: Naming, left: Side, right: Side) -> None:
+        self._naming, self._right = naming, right.table
+        keeps_vectors = naming.vectors or naming.how in ("semi", "anti")
+        self._left = [name for name in left.table.schema if keeps_vectors or name != left.on]
         self._left_row = len(left.table.schema) == 1
-        self._left_bytes = left.table.row_bytes
         self._right_columns: list[str] = []
+        self.pair_bytes = 0
         if naming.how in ("semi", "anti"):
             return
 
-        shared = {key for key, other in zip(right_keys, left.reading.keys, strict=True) if key == other}
+        shared = {key for key, other in zip(right.keys, left.keys, strict=True) if key == other}
         self._right_columns = [
-            name for name in right.schema if (naming.vectors or name != right_on) and name not in shared
+            name for name in right.table.schema if (keeps_vectors or name != right.on) and name not in shared
         ]
-        self._right_row = set(right.schema) <= {right_on, *shared}
+        self._right_row = set(right.table.schema) <= {right.on, *shared}
+        self.pair_bytes = left.gathered_bytes(self._left) + right.gathered_bytes(self._right_columns)
+        self._written_bytes = left.table.row_bytes + right.table.row_bytes + 1
         left_names, right_names = [ROW] * self._left_row + self._left, [ROW] * self._right_row + self._right_columns
         renamed = [name + naming.suffix if name in left_names else name for name in right_names]
         names = left_names + renamed
@@ -75,7 +77,7 @@ class Layout:
             before = np.searchsorted(hits.query, unmatched)
             queries, places = np.insert(queries, before, unmatched), np.insert(np.arange(len(queries)), before, -1)
         ranks = [] if self._naming.rank is None else [hits.ranks()]
-        step = max(1, len(queries) if most_bytes is None else most_bytes // (self._left_bytes + right.row_bytes + 1))
+        step = max(1, len(queries) if most_bytes is None else most_bytes // self._written_bytes)
         for start, stop in pairwise([*range(0, len(queries) or 1, step), len(queries)]):
             own = slice(start, stop) if places is None else places[start:stop][places[start:stop] >= 0]
             rows = hits.row[own]

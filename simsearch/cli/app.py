@@ -40,7 +40,7 @@ def _about(
 ) -> None:
     """Score, search, pair and label embedding columns in files.
 
-    Reads Parquet, Arrow IPC, JSON Lines, CSV, TSV, .npy and .fvecs, as a file, a folder or a glob.
+    Reads Parquet, Arrow IPC, JSON, CSV, TSV and matrices such as .npy, as a file, a folder or a glob.
     """
 
 

@@ -29,7 +29,8 @@ Recall: TypeAlias = Annotated[
 NewScore: TypeAlias = Annotated[str, Option("--score", metavar="NAME", help="What to call the score column.")]
 Score: TypeAlias = Annotated[str, Option("--score", metavar="COLUMN", help="The scores.")]
 Label: TypeAlias = Annotated[
-    str, Option("--label", metavar="COLUMN", help="1 or true is similar; 0, -1 or false is not; empty is unlabelled.")
+    str,
+    Option("--label", metavar="COLUMN", help="The labels: 1, true or yes; 0, -1, false or no; or empty."),
 ]
 Seed: TypeAlias = Annotated[int, Option(metavar="N", help="The same seed gives the same result.")]
 
@@ -58,6 +59,7 @@ TABLE = [_shared("out", str | None, out_option("Write .parquet, .arrow, .jsonl, 
 READING = [
     _file_option("encoding", str, "NAME", "A text file's encoding, such as cp1252 or utf-16; UTF-8 by default."),
     _file_option("skip_rows", int, "N", "Lines above a CSV file's header, if they are not found unaided."),
+    _file_option("packed", str, "FORM", "How vectors are encoded: float32, float16, bfloat16, bits, offset or plain."),
     _shared(
         "verbose",
         bool | None,
@@ -88,13 +90,16 @@ def command(
 
     def declare(function: Command) -> Command:
         own = list(inspect.signature(function).parameters.values())[1:]
-        parameters = [*own, *shared]
+        context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
+        parameters = [context, *own, *shared]
 
-        def invoke(**given: Any) -> None:
-            from simsearch.cli.run import Run
+        def invoke(context: typer.Context, **given: Any) -> None:
+            from simsearch.cli.run import Run  # here, so that --help loads nothing heavy
 
             settings = {option.name: value for option in shared if (value := given.pop(option.name)) is not None}
-            with Run([option.name for option in parameters], prints_table=TABLE[0] in shared, **settings) as run:
+            options = (option for option in context.command.params if option.param_type_name == "option")
+            flags = {str(option.name): [option.opts[0], *option.secondary_opts] for option in options}
+            with Run(flags, prints_table=TABLE[0] in shared, **settings) as run:
                 function(run, **given)
 
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

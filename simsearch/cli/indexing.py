@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
+import polars as pl
 import typer
 from typer import Argument, Option
 
@@ -43,6 +44,10 @@ commands.add_typer(
 IndexPath: TypeAlias = Annotated[str, Argument(metavar="INDEX", help="What `index build` saved.")]
 
 
+def id_type(index: "ss.Index") -> pl.DataType:
+    return pl.Int64() if index.id is None else index.schema[index.id]
+
+
 @command(index_commands, "index build products.parquet --on emb --id sku -o products.index", READING)
 def build(
     run: "Run",
@@ -59,14 +64,9 @@ def build(
     ] = None,
 ) -> None:
     """Index a file's vectors. Its other columns are kept, to filter by and to return."""
-    data = run.read(file)
-    on, id = data.vectors(on), data.column(id)
-    typical = None
-    if sample is not None:
-        queries = run.read(sample)
-        typical = queries.frame([queries.vectors(None, preferred=on)])
+    data, typical = run.read(file), None if sample is None else run.read(sample)
     run.check_index_destination(out)
-    index = ss.Index.build(data.frame(), on, id, metric=metric, recall=recall, sample=typical)
+    index = ss.Index.build(data, on, data.ids(id), metric=metric, recall=recall, sample=typical)
     index.save(out)
     run.finish(f"{counted(len(index), 'row')} in the index")
 
@@ -93,20 +93,20 @@ def update(
     removed = 0
     if remove is not None:
         gone = run.read(remove)
-        removed = saved.index.remove(gone.frame([gone.like(saved.index.id or "id", saved.id_type)]).to_series())
+        removed = saved.remove(gone.frame([gone.like(saved.id or "id", id_type(saved))]).to_series())
     if file is not None:
         data = run.read(file)
-        on = data.vectors(on, preferred=saved.index.on)
+        on = data.vectors(on, preferred=saved.on)
         spelling = {data.like(name, dtype): name for name, dtype in saved.schema.items()}
-        (saved.index.add if saved.index.id is None else saved.index.upsert)(data.frame().rename(spelling), on)
-    saved.index.save(index if out is None else out)
-    run.finish(f"{removed:,} removed, {counted(len(saved.index), 'row')} in the index")
+        (saved.add if saved.id is None else saved.upsert)(data.frame().rename(spelling), on)
+    saved.save(index if out is None else out)
+    run.finish(f"{removed:,} removed, {counted(len(saved), 'row')} in the index")
 
 
 @command(index_commands, "index info products.index", [])
 def info(run: "Run", index: IndexPath) -> None:
     """Check an index's files, and describe it. In a pipe the description is JSON."""
-    found = run.read_index(index).index
+    found = run.read_index(index)
     facts = {"rows": len(found)} | {
         name: getattr(found, name) for name in ("undefined_rows", "width", "metric", "recall", "on", "id")
     }
@@ -146,15 +146,15 @@ def search(
     The result has query (its row number, from 0), id, score and rank. To keep the queries' columns, use join.
     """
     saved, data = run.read_index(index), run.read(queries)
-    on = data.vectors(on, preferred=saved.index.on)
-    keys, index_keys = data.meet(by, saved, index_by or by)
-    own_id = exclude and data.like(exclude, saved.id_type)
+    keys, index_keys = run.columns(by, data.schema) or [], run.columns(index_by or by, saved.schema) or []
+    if len(keys) != len(index_keys):
+        raise OptionError(f"both sides need as many key columns; found {keys} and {index_keys}")
+    data.meet(keys, saved.schema, index_keys)
     options = given(
-        threshold=threshold,
-        where=saved.condition(where),
-        by=keys and dict(zip(keys, index_keys, strict=True)),
-        columns=saved.columns(columns),
-        exclude=own_id,
+        by=dict(zip(keys, index_keys, strict=True)) or None,
+        where=run.condition(where, saved.schema),
+        columns=run.columns(columns, saved.schema),
+        exclude=exclude and data.like(exclude, id_type(saved)),
         max_hits=max_hits,
     )
-    run.deliver(saved.index.search(data.frame([on, own_id, *(keys or [])]), k, on=on, engine=engine, **options))
+    run.deliver(saved.search(data, k, on=on, threshold=threshold, engine=engine, **options))

@@ -34,8 +34,8 @@ from simsearch.cli.scoring import open_measure, pair_of_columns
 from simsearch.errors import OptionError, require_unused
 
 if TYPE_CHECKING:
-    from simsearch.cli.inputs import Input
     from simsearch.cli.run import Run
+    from simsearch.tables.source import Source
 
 commands = typer.Typer()
 
@@ -52,7 +52,11 @@ def _number(help: str, metavar: str = "NUMBER") -> Any:
     return Option(metavar=metavar, help=help)
 
 
-def _holdout(run: "Run", text: str | None, read: Callable[["Input"], pl.DataFrame]) -> float | pl.DataFrame | None:
+def _renamed(data: "Source", names: dict[str, str]) -> pl.DataFrame:
+    return data.frame(list(names)).rename(names)
+
+
+def _holdout(run: "Run", text: str | None, read: Callable[["Source"], pl.DataFrame]) -> float | pl.DataFrame | None:
     try:
         return None if text is None else float(text)
     except ValueError:
@@ -99,8 +103,8 @@ def calibrate(
 ) -> None:
     """Choose thresholds from scored, labelled pairs, and report how well they do."""
 
-    def read(data: "Input") -> pl.DataFrame:
-        return data.frame([data.numbers(score), data.labels(label)], rename=[score, label])
+    def read(data: "Source") -> pl.DataFrame:
+        return _renamed(data, {data.numbers(score): score, data.labels(label): label})
 
     chart_kind = Path(plot or "").suffix.lower().lstrip(".")
     if plot is not None and chart_kind not in CHARTS:
@@ -145,16 +149,16 @@ def label(
         raise OptionError("give either --labeler, or --match with or without --non-match")
     chosen = ss.Labeler.from_thresholds(**thresholds) if labeler is None else ss.Labeler.load(labeler)
     data = run.read(file)
-    name = data.column(score)
-    require_unused([label], data.schema, "choose another with label=")
+    data.used.append(name := data.column(score))
+    require_unused([label], data.schema, option="label")
     if data.schema[name] != pl.String:
         require_scores(name, data.schema[name])
 
     def labelled() -> Iterator[pl.DataFrame]:
-        for batch, first_row in data.batches("Labeling"):
+        for batch, first_row in run.batches(data, "Labeling"):
             scores = as_numbers(batch[name], first_row)
             run.remarks.undefined += len(scores) - int(scores.is_finite().sum())
-            yield batch.with_columns(pl.select(chosen.label(pl.lit(scores))).to_series().alias(label))
+            yield batch.with_columns(pl.select(chosen.label(pl.lit(scores.alias("score")))).to_series().alias(label))
 
     run.deliver(labelled())
 
@@ -189,10 +193,8 @@ def fit(
     train = run.read(file)
     first, second = pair_of_columns(train, a, b)
 
-    def read(data: "Input") -> pl.DataFrame:
-        return data.frame(
-            [data.vectors(first), data.vectors(second), data.labels(label)], rename=[first, second, label]
-        )
+    def read(data: "Source") -> pl.DataFrame:
+        return _renamed(data, {data.vectors(first): first, data.vectors(second): second, data.labels(label): label})
 
     options = given(margin=margin, penalty=penalty, holdout=_holdout(run, holdout, read))
     run.check_not_an_input(out)
@@ -251,10 +253,10 @@ def mine(
     left = run.read(anchors)
     right = left if corpus is None else run.read(corpus)
     options = given(
-        anchor_on=left.vectors(anchor_on or on, "--on or --anchor-on"),
-        corpus_on=right.vectors(corpus_on or on, "--on or --corpus-on"),
-        anchor_id=left.column(anchor_id or id),
-        corpus_id=right.column(corpus_id or id),
+        anchor_on=left.vectors(anchor_on or on),
+        corpus_on=right.vectors(corpus_on or on),
+        anchor_id=left.ids(anchor_id or id),
+        corpus_id=right.ids(corpus_id or id),
         anchor_label=left.column(anchor_label or label),
         corpus_label=right.column(corpus_label or label),
         anchor_text=left.column(anchor_text or text),
@@ -266,7 +268,7 @@ def mine(
         known = run.read(positives)
         id_names = [options[name] for name in ("anchor_id", "corpus_id") if name in options]
         usual = id_names if len(set(id_names) & set(known.schema)) == 2 else ["anchor", "positive"]
-        names = known.columns(positive_columns or usual)
+        names = run.columns(positive_columns or usual, known.schema) or []
         if len(names) != 2:
             raise OptionError("--positive-columns takes two names: the anchors' ids, then the corpus's")
         for name, side, ids in zip(names, (left, right), ("anchor_id", "corpus_id"), strict=True):
@@ -278,4 +280,4 @@ def mine(
     options |= given(n=n, output=output, details=details, min_score=min_score, max_score=max_score, margin=margin)
     options |= given(relative_margin=relative_margin, skip=skip, sample_from=sample_from, seed=seed, recall=recall)
     options |= given(copy_threshold=copy_threshold, measure=measure and open_measure(measure))
-    run.deliver_job(partial(ss.mine_negatives, left.table(), None if corpus is None else right.table(), **options))
+    run.deliver_job(partial(ss.mine_negatives, left, None if corpus is None else right, **options))

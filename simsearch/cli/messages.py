@@ -2,11 +2,12 @@
 
 import sys
 import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
 
 import polars as pl
 
-from simsearch.errors import SimsearchError
+from simsearch.errors import Option, SimsearchError
 
 _JOINERS = "\u200c\u200d"  # invisible, but part of ordinary words and emoji
 _MOST_CHARACTERS = 900
@@ -28,6 +29,14 @@ def say(line: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spelt(part: object, flags: Mapping[str, list[str]]) -> object:
+    """Spell a keyword in the library's message as the command's flag. `flags` has each one's, and its opposite."""
+    if not isinstance(part, Option) or (name := part.partition("=")[0]) not in flags:
+        return part
+    value, (flag, *opposite) = part.partition("=")[2].strip("'"), flags[name]
+    return flag if value in ("", "True") else opposite[0] if value == "False" and opposite else f"{flag} {value}"
 
 
 def describe(error: BaseException) -> str:

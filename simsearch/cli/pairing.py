@@ -27,7 +27,6 @@ from simsearch.cli.scoring import open_measure
 from simsearch.errors import OptionError
 
 if TYPE_CHECKING:
-    from simsearch.cli.inputs import Input, SavedIndex
     from simsearch.cli.run import Run
 
 commands = typer.Typer()
@@ -77,22 +76,22 @@ def join(
 ) -> None:
     """Match each left row with its most similar right rows: the best 5, unless told otherwise."""
     queries = run.read(left)
-    if run.is_index(right):
-        saved = run.read_index(right)
-        corpus: Input | SavedIndex = saved
-        options = given(where=saved.condition(where))
-        options["left_on"] = queries.vectors(left_on or on, preferred=saved.index.on)
+    corpus = run.read_index(right) if run.is_index(right) else run.read(right)
+    left_keys, right_keys = run.columns(left_by or by, queries.schema), run.columns(right_by or by, corpus.schema)
+    if isinstance(corpus, ss.Index):
+        options = given(
+            where=run.condition(where, corpus.schema), left_on=queries.vectors(left_on or on, preferred=corpus.on)
+        )
+        queries.meet(left_keys or [], corpus.schema, right_keys or [])
+    elif where is not None:
+        raise OptionError("--where filters an index; build one from the right side with `simsearch index build`")
     else:
-        if where is not None:
-            raise OptionError("--where filters an index; build one from the right side with `simsearch index build`")
-        corpus = data = run.read(right)
-        options = given(left_on=queries.vectors(left_on or on, "--on or --left-on"))
-        options["right_on"] = data.vectors(right_on or on, "--on or --right-on")
-    left_keys, right_keys = queries.meet(left_by or by, corpus, right_by or by)
+        options = given(left_on=queries.vectors(left_on or on), right_on=corpus.vectors(right_on or on))
+        queries.meet(left_keys or [], corpus, right_keys or [])
     options |= given(left_by=left_keys, right_by=right_keys, measure=_measure(measure), max_pairs=max_pairs)
     options |= given(k=k, threshold=threshold, how=how, mutual=mutual, candidates=candidates, recall=recall)
     options |= given(vectors=vectors, suffix=suffix, score=score, rank=rank)
-    run.deliver_job(partial(ss.join, queries.table(), corpus.table(), **options))
+    run.deliver_job(partial(ss.join, queries, corpus, **options))
 
 
 @command(commands, "pairs products.parquet --on emb --id sku --threshold 0.9 -o pairs.parquet", JOB)
@@ -114,10 +113,11 @@ def pairs(
 ) -> None:
     """List the similar rows within one table, each pair once."""
     data = run.read(file)
-    options = given(on=data.vectors(on), id=data.column(id), columns=data.columns(columns), by=data.columns(by))
+    options = given(on=data.vectors(on), id=data.ids(id), by=run.columns(by, data.schema))
+    options |= given(columns=run.columns(columns, data.schema))
     options |= given(k=k, threshold=threshold, mutual=mutual, measure=_measure(measure), candidates=candidates)
     options |= given(recall=recall, score=score, max_pairs=max_pairs)
-    run.deliver_job(partial(ss.pairs, data.table(), **options))
+    run.deliver_job(partial(ss.pairs, data, **options))
 
 
 @command(commands, "dedupe docs.parquet --on emb --id doc --threshold 0.95 -o marked.parquet", JOB)
@@ -141,12 +141,14 @@ def dedupe(
 ) -> None:
     """Mark each row that repeats an earlier one. Rows with no duplicate_of are the ones to keep."""
     data = run.read(file)
-    options = given(on=data.vectors(on), id=data.column(id), by=data.columns(by), against_by=against_by)
+    options = given(on=data.vectors(on), id=data.ids(id), by=run.columns(by, data.schema), against_by=against_by)
     if against is not None:
         history = run.read_index(against)
-        if id or history.index.id:
-            options["id"] = data.like(id or history.index.id or "", history.id_type)
-        options |= given(against=history.index, against_by=data.meet(by, history, against_by or by)[1])
-    options |= given(order_by=data.columns(order_by), descending=descending, components=components, recall=recall)
+        if history.id is not None:
+            options["id"] = data.ids(data.like(id or history.id, history.schema[history.id]))
+        options |= given(against=history, against_by=run.columns(against_by or by, history.schema))
+        data.meet(options.get("by", []), history.schema, options.get("against_by", []))
+    options |= given(order_by=run.columns(order_by, data.schema), descending=descending)
+    options |= given(components=components, recall=recall)
     options |= given(measure=_measure(measure), duplicate_of=duplicate_of, score=score, max_pairs=max_pairs)
-    run.deliver_job(partial(ss.dedupe, data.table(), threshold=threshold, **options))
+    run.deliver_job(partial(ss.dedupe, data, threshold=threshold, **options))

@@ -7,20 +7,22 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import polars as pl
 
+import simsearch as ss
 from simsearch import progress
-from simsearch.cli.declare import given
-from simsearch.cli.inputs import Input, SavedIndex
-from simsearch.cli.messages import counted, describe, printable, say
+from simsearch.cli.messages import counted, describe, printable, say, spelt
 from simsearch.cli.show import print_json_lines, print_table
-from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError
+from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError, require_columns
+from simsearch.tables.columns import find_column
+from simsearch.tables.read import open_path
+from simsearch.tables.source import Source
 from simsearch.tables.write import check_destination, check_output, write
 
 CONNECT_SECONDS = 10
@@ -29,8 +31,9 @@ CONNECT_SECONDS = 10
 class _Remarks(logging.Handler):
     """Gathers what the library logs, since a line in the middle of a progress bar would be lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, flags: Mapping[str, list[str]]) -> None:
         super().__init__()
+        self._flags = flags
         self.undefined = 0
         self.warnings: list[str] = []
         self.notes: list[str] = []
@@ -39,13 +42,14 @@ class _Remarks(logging.Handler):
         if hasattr(record, "undefined_rows"):
             self.undefined += record.undefined_rows
         else:
-            (self.warnings if record.levelno >= logging.WARNING else self.notes).append(record.getMessage())
+            line = record.msg % tuple(spelt(part, self._flags) for part in record.args) if record.args else record.msg
+            (self.warnings if record.levelno >= logging.WARNING else self.notes).append(line)
 
 
 class Run:
     def __init__(
         self,
-        options: Collection[str],
+        flags: Mapping[str, list[str]],
         *,
         prints_table: bool,
         out: str | None = None,
@@ -56,14 +60,15 @@ class Run:
         **reading: Any,
     ) -> None:
         self.out = None if out == "-" else out
-        self.writes_folder = "memory" in options and (out or "").endswith(("/", os.sep))
+        self.writes_folder = "memory" in flags and (out or "").endswith(("/", os.sep))
         self.scheduler = scheduler
-        self.job_options = given(memory=memory, work_dir=work_dir)
-        self.inputs: list[Input] = []
-        self.remarks = _Remarks()
-        self._options, self._reading, self._verbose = options, reading, verbose
+        self.job_options = {name: value for name, value in (("memory", memory), ("work_dir", work_dir)) if value}
+        self.inputs: list[Source] = []
+        self.remarks = _Remarks(flags)
+        self._flags, self._reading, self._verbose = flags, reading, verbose
         self._piped = prints_table and self.out is None and not sys.stdout.isatty()
         self._outcome = ""
+        self._piped_in: str | None = None  # the file that holds standard input
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -95,17 +100,20 @@ class Run:
 
         def as_option(match: re.Match[str]) -> str:
             name, value = match[1] or match[3], match[2]
-            if name is None or name not in self._options:
+            if name is None or name not in self._flags:
                 return match[0]
             flag = "-" + name if len(name) == 1 and name in "kn" else "--" + name.replace("_", "-")
             opposite = "--lower-is-closer" if name == "higher_is_closer" else f"--no-{flag[2:]}"
             return {None: flag, "": flag, "True": flag, "False": opposite}.get(value, f"{flag} {value}")
 
+        message = describe(SimsearchError(*(str(spelt(part, self._flags)) for part in error.parts)))
         quoted = r"""(?<!\w)'[^']*'|"[^"]*\""""  # users' text
         message = re.sub(
-            rf"{quoted}|(?<![\w/])(\w+)=(\w*)|(?<!\S)(\w+_\w+|^\w+(?= must))(?![\w./:])", as_option, describe(error)
+            rf"{quoted}|(?<![\w/])(\w+)=(\w*)|(?<!\S)(\w+_\w+|^\w+(?= must))(?![\w./:])", as_option, message
         )
-        names = list(dict.fromkeys(source.name for source in self.inputs))
+        if self._piped_in is not None:
+            message = message.replace(self._piped_in, "standard input")
+        names = list(dict.fromkeys(str(source.name) for source in self.inputs))
         if isinstance(error, SchemaError | DataError) and names and not any(name in message for name in names):
             return f"{', '.join(names)}: {message}"
         return message
@@ -119,19 +127,33 @@ class Run:
             counts = [source.rows for source in self.inputs if source.rows is not None]
             rows_in = "".join(f"{count:,} + " for count in counts[:-1])
             rows_in += f"{counted(counts[-1], 'row')} in, " if counts else ""
-            say(f"{rows_in}{self._outcome}, {remarks.undefined:,} undefined")
+            used = " + ".join(", ".join(dict.fromkeys(source.used)) for source in self.inputs if source.used)
+            say(f"{rows_in}{self._outcome}, {remarks.undefined:,} undefined" + f" (using {used})" * bool(used))
 
-    def read(self, path: str) -> Input:
+    def read(self, path: str) -> Source:
         if self.is_index(path):
             raise OptionError(f"{path} is an index, but a table is needed in that place")
-        name = path
         if path == "-":
-            folder = self._stack.enter_context(tempfile.TemporaryDirectory())
-            name, path = "standard input", os.path.join(folder, "in.jsonl")
+            path = self._piped_in = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory()), "in.jsonl")
             with open(path, "wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-        self.inputs.append(Input(path, name, **self._reading))
-        return self.inputs[-1]
+        source = open_path(path, **self._reading)
+        source.name = "standard input" if path == self._piped_in else path
+        if self.out is not None:
+            source.check_output(self.out)
+        self.inputs.append(source)
+        return source
+
+    def batches(self, source: Source, doing: str) -> Iterator[tuple[pl.DataFrame, int]]:
+        """Yield a source's batches, each with the number of its first row. A text file shows its own progress."""
+        first_row = 0
+        with (
+            nullcontext(lambda _rows: None) if source.rows is None else progress.progress(doing, source.rows) as advance
+        ):
+            for batch in source.batches():
+                yield batch, first_row
+                first_row += len(batch)
+                advance(len(batch))
 
     def is_index(self, path: str) -> bool:
         if not Path(path).expanduser().is_dir():
@@ -140,17 +162,36 @@ class Run:
 
         return is_saved(path)
 
-    def read_index(self, path: str, *, to_change: bool = False) -> SavedIndex:
+    def read_index(self, path: str, *, to_change: bool = False) -> "ss.Index":
         if to_change and self.is_index(path):
             from filelock import FileLock
 
             # Two updates take turns, or the second to save would undo the first.
             self._stack.enter_context(FileLock(Path(path, "simsearch-update.lock").expanduser()))
-        return SavedIndex(path)
+        return ss.Index.load(path, mmap=True)
 
     def check_index_destination(self, path: str) -> None:
         if not Path(path).expanduser().resolve().parent.is_dir():
             raise FileNotFoundError(errno.ENOENT, "The folder does not exist", path)
+        for source in self.inputs:
+            source.check_output(path)
+
+    def columns(self, names: Sequence[str] | None, schema: pl.Schema) -> list[str] | None:
+        """Find the columns that an option names. They come as repeated options, or with commas between them."""
+        parts = [part for name in names or () for part in ([name] if name in schema else name.split(","))]
+        return [find_column(part, schema) for part in parts] or None
+
+    def condition(self, sql: str | None, schema: pl.Schema) -> pl.Expr | None:
+        if sql is None:
+            return None
+        try:
+            condition = pl.sql_expr(sql)
+            require_columns(condition.meta.root_names(), schema)
+            schema.to_frame(eager=True).clear(1).filter(condition)
+        except pl.exceptions.PolarsError as error:
+            remedy = "; text, such as a CSV file's cells, needs a cast: price::float < 10" * ("string" in str(error))
+            raise OptionError(f"cannot use --where {sql!r}: {describe(error)}{remedy}") from error
+        return condition
 
     def report(self, lines: Iterable[str]) -> None:
         """Print a result that is no table."""
@@ -166,8 +207,10 @@ class Run:
             return
         check_destination(path)
         target = Path(path).expanduser().resolve()
-        if any(Path(source.path).expanduser().resolve() == target for source in self.inputs):
+        if any(Path(str(source.path)).expanduser().resolve() == target for source in self.inputs):
             raise OptionError(f"{path} is an input, and would be lost; choose another name for the result")
+        for source in self.inputs:
+            source.check_output(path)
 
     def deliver(self, table: pl.DataFrame | Iterable[pl.DataFrame]) -> None:
         rows = 0
@@ -186,8 +229,8 @@ class Run:
 
     def deliver_job(self, job: Callable[..., Any]) -> None:
         """Run one of the streaming functions, which writes to a path itself."""
-        options = self.job_options | given(out=self.out, executor=self.scheduler and self._executor(self.scheduler))
-        result = job(**options)
+        cluster = {} if self.scheduler is None else {"executor": self._executor(self.scheduler)}
+        result = job(out=self.out, **self.job_options, **cluster)
         if isinstance(result, pl.DataFrame):
             self.deliver(result)
         else:

@@ -16,8 +16,8 @@ from simsearch.cli.declare import JOB, A, File, NewScore, column_option, command
 from simsearch.errors import OptionError
 
 if TYPE_CHECKING:
-    from simsearch.cli.inputs import Input
     from simsearch.cli.run import Run
+    from simsearch.tables.source import Source
 
 commands = typer.Typer()
 
@@ -38,7 +38,7 @@ def open_measure(name: str, **settings: Any) -> "ss.Measure":
 
     known = MEASURES.get(name.lower().replace("-", "_"))
     if known is None and not os.path.exists(os.path.expanduser(name)):
-        raise OptionError(f"measure must be one of {', '.join(MEASURES)}, or a file that fit saved; found {name!r}")
+        raise OptionError(f"--measure must be one of {', '.join(MEASURES)}, or a file that fit saved; found {name!r}")
     make = getattr(ss, known) if known else lambda: load_measure(name)
     for setting in settings.keys() - inspect.signature(make).parameters.keys():
         raise OptionError(f"--{setting} does not apply to --measure {name}")
@@ -46,9 +46,9 @@ def open_measure(name: str, **settings: Any) -> "ss.Measure":
     return measure
 
 
-def pair_of_columns(data: "Input", a: str | None, b: str | None) -> list[str]:
+def pair_of_columns(data: "Source", a: str | None, b: str | None) -> list[str]:
     if a is None and b is None:
-        return data.vector_columns(2, "--a and --b")
+        return data.vector_columns(["a", "b"])
     if a is None or b is None:
         data.column(a or b)  # that there is no such column is the likelier mistake
         raise OptionError("give both --a and --b, or neither")
@@ -59,7 +59,7 @@ def _scale(text: str | None) -> bool | float | None:
     try:
         return text if text is None else True if text.lower() == "true" else float(text)
     except ValueError:
-        raise OptionError(f"scale must be a number, or true to divide by √d; found {text!r}") from None
+        raise OptionError(f"--scale must be a number, or true to divide by √d; found {text!r}") from None
 
 
 @command(commands, "score pairs.parquet --a emb_a --b emb_b --measure cosine -o scored.parquet", JOB)
@@ -95,7 +95,7 @@ def score(
     data = run.read(file)
     operands: list[Any]
     if b is not None and b.lstrip().startswith(("[", "{", "(")) and b not in data.schema:
-        operands = [data.vectors(a, "--a"), pl.select(parse(pl.lit(b).alias("--b"))).item().to_numpy()]
+        operands = [data.vectors(a, option="a"), pl.select(parse(pl.lit(b).alias("--b"))).item().to_numpy()]
     else:
         operands = pair_of_columns(data, a, b)
     operands += [] if negative is None else [data.vectors(negative)]
@@ -104,11 +104,11 @@ def score(
     if run.scheduler or run.job_options or run.writes_folder:
         if run.out is None:
             raise OptionError("with --scheduler, --memory or --work-dir, score needs -o")
-        return run.deliver_job(partial(ss.score, data.table(), chosen, *operands, score=score))
+        return run.deliver_job(partial(ss.score, data, chosen, *operands, score=score))
 
     def scored(scoring: Scoring) -> Iterator[pl.DataFrame]:
-        for batch in starmap(scoring, data.batches("Scoring")):
+        for batch in starmap(scoring, run.batches(data, "Scoring")):
             run.remarks.undefined += batch[score].null_count()
             yield batch
 
-    run.deliver(scored(Scoring(data.converted_schema(), chosen, operands, score)))
+    run.deliver(scored(Scoring(data.schema, chosen, operands, score)))

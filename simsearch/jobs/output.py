@@ -13,22 +13,12 @@ from simsearch.tables import store
 from simsearch.tables.paths import PathLike, is_url
 from simsearch.tables.write import check_output, write
 
-_ROW_GROUP_BYTES = 16 << 20
-
 
 def write_part(frame: pl.DataFrame, path: str) -> None:
     """Write a part of a result, which appears whole."""
     if not is_url(path):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     write([frame], path)
-
-
-def write_scratch(frame: pl.DataFrame, path: str, group_bytes: int, *, statistics: bool = False) -> None:
-    """Write rows that only this attempt will read back."""
-    group_rows = max(1, min(group_bytes, _ROW_GROUP_BYTES) * frame.height // max(1, int(frame.estimated_size())))
-    frame.write_parquet(
-        path, compression="uncompressed", row_group_size=group_rows, statistics=statistics, mkdir=not is_url(path)
-    )
 
 
 class Output:

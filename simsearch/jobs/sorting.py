@@ -6,8 +6,8 @@ from itertools import chain, pairwise
 import polars as pl
 
 from simsearch.jobs.job import Job
-from simsearch.jobs.output import write_scratch
 from simsearch.tables.blocks import gathered
+from simsearch.tables.write import write_scratch
 
 _SORTED_SHARE = 8  # of the memory budget: a run, and the copies that sorting it makes
 _SAMPLES_PER_RUN = 64

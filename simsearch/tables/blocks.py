@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -10,21 +11,21 @@ import polars as pl
 import pyarrow as pa
 import xxhash
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.kernels.jit import Array
-from simsearch.tables.inputs import frame_of
 
 Result = TypeVar("Result")
 
 Columns = str | Sequence[str] | None
 
+UNNAMED = "vector"  # what a column of vectors is called when they came without a table
 _HASHED_ROWS = 1 << 14
 
 
 def column_list(option: str, names: Columns) -> list[str]:
     listed = [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
     if not all(isinstance(name, str) for name in listed):
-        raise OptionError(f"{option} should be a column name or a list of them; found {names!r}")
+        raise OptionError(Option(option), f" should be a column name or a list of them; found {names!r}")
     return [str(name) for name in listed]
 
 
@@ -80,9 +81,23 @@ class Table(ABC):
         order[np.concatenate(places)] = np.arange(len(rows))
         return pl.DataFrame(pl.concat(frames)[order])
 
-    @abstractmethod
+    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """Yield these columns from the first row to the last, in at least one frame."""
+        return (block.read(columns) for block in self.blocks(max(1, self.rows)))
+
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         """Return whole columns."""
+        first, *others = self.batches(columns)
+        return pl.concat([first, *others]) if others else first
+
+    def lazy(self) -> pl.LazyFrame | None:
+        """Return Polars' own scan of the table, if there is one that gives the same rows."""
+        return None
+
+
+def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """Keep every name as it is. From a list, Polars would rename a blank one."""
+    return pl.DataFrame({column.name: column for column in columns})
 
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
@@ -91,10 +106,16 @@ def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
 
 
 def gathered(frames: Iterable[pl.DataFrame], most_bytes: int) -> Iterator[pl.DataFrame]:
-    """Join one or more frames with their neighbours, up to a size."""
+    """Join one or more frames with their neighbours, or cut them, to about a size."""
+
+    def pieces(frame: pl.DataFrame) -> Iterable[pl.DataFrame]:
+        if (size := frame.estimated_size()) <= most_bytes or frame.is_empty():
+            return [frame]
+        return frame.iter_slices(max(16, int(len(frame) * most_bytes / size)))
+
     held: list[pl.DataFrame] = []
     size = 0.0
-    for frame in frames:
+    for frame in chain.from_iterable(map(pieces, frames)):
         if size and size + frame.estimated_size() > most_bytes:
             yield pl.concat(held)
             held, size = [], 0
@@ -141,5 +162,8 @@ class FrameTable(Table):
     def visit(self, rows: Array, columns: Sequence[str]) -> Iterator[tuple[Array, pl.DataFrame, Array]]:
         yield np.arange(len(rows)), self.read(columns), rows
 
-    def read(self, columns: Sequence[str]) -> pl.DataFrame:
-        return project(self.frame, columns)
+    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        yield self.frame if self.frame.columns == list(columns) else project(self.frame, columns)
+
+    def lazy(self) -> pl.LazyFrame:
+        return self.frame.lazy()

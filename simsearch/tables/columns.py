@@ -1,15 +1,15 @@
-"""Finding a column by a name that a person typed, and finding and converting the columns that hold vectors."""
+"""The one rule for finding columns: by a name that a person typed, or by what they hold."""
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import polars as pl
 
-from simsearch.errors import SchemaError, require_columns
-from simsearch.expr.exported import MISSING
-from simsearch.expr.parse import can_parse, is_spark_vector, parse, parse_series
-from simsearch.tables.inputs import holds_vectors
+from simsearch.errors import DataError, Option, SchemaError, require_columns
+from simsearch.tables.exported import MISSING
+from simsearch.tables.parsing import PACKED_CHOICES, holds_numbers, holds_vectors, is_spark_vector, storage_type
 
 _BLANK = {*MISSING, "[]", "{}"}
 _OPENS_A_VECTOR = re.compile(
@@ -19,6 +19,7 @@ _OPENS_A_VECTOR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _PROSE_FOLLOWS = re.compile(r"[\]})]\s+\w")  # as in "[1, 2] Smith et al."
+_BASE64 = re.compile(r"(?![0-9a-f]+$)(?:[a-z0-9+/]{4})+(?:[a-z0-9+/]{3}=|[a-z0-9+/]{2}==)?|[01]{8,}", re.IGNORECASE)
 
 
 def _folded(name: str) -> str:
@@ -27,14 +28,13 @@ def _folded(name: str) -> str:
 
 def find_column(name: str, present: Collection[str]) -> str:
     """Return the column that `name` means: itself, or else the only one that differs just in letter case."""
-    if name in present:
-        return name
-    alike = [column for column in present if _folded(column) == _folded(name)]
+    is_open = isinstance(name, str) and name not in present
+    alike = [column for column in present if _folded(column) == _folded(name)] if is_open else []
     if len(alike) > 1:
         raise SchemaError(f"{name!r} could mean {' or '.join(map(repr, alike))}; type it as one of those")
     if not alike:
         require_columns([name], present)
-    return alike[0]
+    return alike[0] if alike else name
 
 
 def column(name: str) -> pl.Expr:
@@ -42,39 +42,123 @@ def column(name: str) -> pl.Expr:
     return pl.selectors.by_name(name).as_expr()
 
 
+def _is_wrapper(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_nested()
+
+
+def _paths(path: tuple[str, ...], dtype: pl.DataType) -> Iterator[tuple[str, ...]]:
+    if _is_wrapper(dtype):
+        yield from _paths(path, dtype.inner)  # type: ignore[attr-defined]
+    elif isinstance(dtype, pl.Struct) and not is_spark_vector(dtype):
+        for field in dtype.fields:
+            yield from _paths((*path, field.name), field.dtype)  # type: ignore[arg-type]
+    else:
+        yield path
+
+
+def leaves(schema: pl.Schema) -> dict[str, tuple[str, ...]]:
+    """Return where vectors could lie, by dotted name: each column, or each field inside it."""
+    nested = {".".join(path): path for name, dtype in schema.items() for path in _paths((name,), dtype)}
+    return nested | {name: (name,) for name in schema if name in nested}
+
+
+def leaf_values(values: pl.Series, path: tuple[str, ...], first_row: int = 0) -> pl.Series:
+    """Follow a path from its column, through structs and lists of one element."""
+    name, fields, values = ".".join(path), list(path[1:]), values.alias("")  # Polars takes some names for patterns
+    while fields or _is_wrapper(values.dtype):
+        if isinstance(values.dtype, pl.Struct):
+            values = values.struct.unnest()[fields.pop(0)].alias("")
+            continue
+        values = values.cast(pl.List(values.dtype.inner))  # type: ignore[attr-defined]
+        if (several := values.list.len() > 1).any():
+            row = several.arg_true()[0]
+            found = f"{len(values[row])} at row {first_row + row}"
+            raise DataError(f"column {name!r} should hold one vector a row; found {found}. Explode it first")
+        values = values.list.first()
+    return values.alias(name)
+
+
 def looks_like_vector(cell: str) -> bool:
     return bool(_OPENS_A_VECTOR.match(cell)) and not _PROSE_FOLLOWS.search(cell)
 
 
-def text_vector_columns(sample: pl.DataFrame) -> tuple[list[str], list[str]]:
-    """Return the text columns whose cells are mostly numbers in brackets: those with fractions, and those without."""
-    whole: list[str] = []
-    fractional: list[str] = []
-    for cells in sample.select(pl.selectors.by_dtype(pl.String).str.strip_chars().str.head(200)):
-        filled = [cell for cell in cells.to_list() if cell and cell.lower() not in _BLANK]
-        if 2 * sum(map(looks_like_vector, filled)) >= len(filled) > 0:
-            (fractional if any("." in cell for cell in filled) else whole).append(cells.name)
-    return fractional, whole
+class Candidate(NamedTuple):
+    name: str
+    form: str  # "fractions", "integers", "whole text", "quoted", or "encoded" for bytes and base64
+    width: int
+    is_nested: bool
 
 
-def stored_vector_columns(schema: pl.Schema) -> list[str]:
-    return [name for name, dtype in schema.items() if holds_vectors(dtype) or is_spark_vector(dtype)]
+def _judge(values: pl.Series) -> tuple[str | None, int]:
+    """Return the form of the vectors that a column's first rows hold, if any, and about how wide they are."""
+    dtype, values = storage_type(values.dtype), values.drop_nulls()
+    if holds_vectors(dtype) and dtype.inner.is_integer():  # type: ignore[attr-defined]
+        return "integers", max(map(len, values.head(8).to_list()), default=0)
+    if holds_numbers(dtype) and dtype.inner != pl.Null:  # type: ignore[attr-defined]
+        return "fractions", len(values[0]) if len(values) else 0
+    if is_spark_vector(dtype):
+        return "fractions", 1 << 30
+    if dtype == pl.List(pl.String):
+        numbers = values.explode().drop_nulls().cast(pl.Float64, strict=False)
+        return "quoted" if 2 * numbers.count() > len(numbers) else None, 0
+    if dtype != pl.String:
+        return "encoded" if values.dtype == pl.Binary else None, 0
+    cells = [cell for text in values.to_list() if (cell := text.strip())[:8].lower() not in _BLANK]
+    if 2 * sum(looks_like_vector(cell[:200]) for cell in cells) >= len(cells) > 0:
+        form = "fractions" if any("." in cell for cell in cells) else "whole text"
+        return form, len(cells[0].replace(",", " ").split())
+    is_base64 = len(set(map(len, cells))) == 1 and all(map(_BASE64.fullmatch, cells))
+    return "encoded" if is_base64 else None, 0
 
 
-def _to_convert(schema: pl.Schema, names: Collection[str]) -> list[str]:
-    for name in names:
-        if name in schema and not can_parse(schema[name]):
-            raise SchemaError(f"column {name!r} should hold vectors; found {schema[name]}")
-    return [name for name, dtype in schema.items() if name in names and not holds_vectors(dtype)]
+def candidates(sample: pl.DataFrame) -> list[Candidate]:
+    """Return the columns and fields of a table's first rows that could hold vectors."""
+    found = []
+    for name, path in leaves(sample.schema).items():
+        try:
+            form, width = _judge(leaf_values(sample[path[0]], path).alias(""))
+        except DataError:  # several to a row
+            continue
+        if form is not None:
+            found.append(Candidate(name, form, width, len(path) > 1 or _is_wrapper(sample[name].dtype)))
+    return found
 
 
-def with_vectors(frame: pl.LazyFrame, names: Collection[str]) -> pl.LazyFrame:
-    """Convert these columns, unless they hold vectors already."""
-    parsed = [parse(column(name)) for name in _to_convert(frame.collect_schema(), names)]
-    return frame.with_columns(parsed) if parsed else frame
+def likeliest(found: list[Candidate], count: int, *, packed: bool) -> list[Candidate]:
+    """Return the candidates that no likelier ones rule out, given that `count` columns are wanted.
+
+    Integers tend to be tags or token ids, so fractions come first. But integers that are wider than those may be a
+    quantised embedding beside a few coordinates, and then both stay.
+    """
+
+    def having(*forms: str) -> list[Candidate]:
+        return [each for each in found if each.form in forms]
+
+    if packed:
+        return having("integers", "whole text", "encoded")
+    fractions = [each for each in having("fractions") if not each.is_nested]
+    fractions = fractions if len(fractions) >= count else having("fractions")
+    if len(fractions) >= count:
+        widest = max(each.width for each in fractions)
+        rivals = [each for each in having("integers") if each.width > widest and not each.is_nested]
+    else:
+        rivals = having("integers", "whole text", "quoted")
+        rivals += having("encoded") if rivals else []
+    return [each for each in found if each in fractions or each in rivals]
 
 
-def convert_vectors(batch: pl.DataFrame, names: Collection[str], first_row: int = 0) -> pl.DataFrame:
-    """`with_vectors` for one batch, which need not have all the columns."""
-    parsed = [parse_series(batch[name], first_row) for name in _to_convert(batch.schema, names)]
-    return batch.with_columns(parsed) if parsed else batch
+def choose_vectors(sample: pl.DataFrame, options: Collection[str], *, packed: bool) -> list[str]:
+    """Return a column of vectors for each of `options`, the keywords that were left out, or ask for them."""
+    found = candidates(sample)
+    names = [each.name for each in likeliest(found, len(options), packed=packed)]
+    keywords = [part for option in options for part in (" and ", Option(f"{option}="))][1:]
+    if len(names) > len(options):
+        raise SchemaError(f"several columns hold vectors: {', '.join(map(repr, names))}; choose with ", *keywords)
+    if len(names) < len(options):
+        lack = f"only {names[0]!r} holds" if names else "no column holds"
+        encoded = [each.name for each in found if each.form == "encoded" and not packed]
+        advice = [f". If {encoded[-1]!r} encodes them, say how with ", *PACKED_CHOICES] if encoded else []
+        listed = f". The columns are {', '.join(map(repr, sample.columns))}"
+        wanted = "packed vectors" if packed else "vectors like [0.1, 0.2]"
+        raise SchemaError(f"{lack} {wanted}; name them with ", *keywords, *advice, listed)
+    return names

@@ -1,139 +1,176 @@
-"""CSV and TSV, which PyArrow reads strictly and as text."""
+"""CSV, TSV and word2vec's text, which PyArrow reads strictly and as text."""
 
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
-from simsearch.errors import LimitError, SchemaError, StorageError
-from simsearch.expr.exported import excerpt
-from simsearch.tables.batches import Batches, ahead, reading
+from simsearch.errors import Option, SchemaError, StorageError
+from simsearch.tables import store
+from simsearch.tables.blocks import UNNAMED, frame_of
+from simsearch.tables.cells import as_numbers, is_formula
 from simsearch.tables.columns import looks_like_vector
-from simsearch.tables.dialect import Dialect, find_dialect
-from simsearch.tables.formulas import Restorer
-from simsearch.tables.inputs import frame_of
-from simsearch.tables.text import MOST_ROW_BYTES, open_bytes
+from simsearch.tables.dialect import SAY_SKIP_ROWS, Dialect, find_dialect, row_blocks
+from simsearch.tables.exported import excerpt, is_number
+from simsearch.tables.source import Batches
 
-_IF_A_TITLE = "if that line is a title, say with skip_rows how many lines lie above the header"
+_log = logging.getLogger("simsearch")
 
 
-def _cells(file: str, encoding: str, dialect: Dialect, block_bytes: int) -> Iterator[pa.RecordBatch]:
-    """Yield the rows from the header on."""
+def _parse(dialect: Dialect, text: str, rows_above: int) -> pl.DataFrame:
+    content, names = text.encode(), [str(place) for place in range(1, len(dialect.first) + 1)]
     ragged: list[pyarrow.csv.InvalidRow] = []
 
     def judge(row: pyarrow.csv.InvalidRow) -> str:
-        if not row.text.strip(f" \t{dialect.separator}"):
-            return "skip"
-        ragged.append(row)
-        return "error"
+        if row.text.strip(f" \t{dialect.separator}"):
+            ragged.append(row)
+        return "skip"
 
-    with reading(file, "CSV"), open_bytes(file) as (stream, report):
-        try:
-            reader = pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=block_bytes,
-                    skip_rows=dialect.skip_rows,
-                    autogenerate_column_names=True,
-                    encoding=encoding,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.separator,
-                    quote_char=dialect.quotes and '"',
-                    newlines_in_values=True,
-                    invalid_row_handler=judge,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    default_column_type=pa.string(),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=False,
-                ),
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(content),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.separator,
+            quote_char=dialect.quotes and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=len(names) > 1,
+            invalid_row_handler=judge,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            check_utf8=False,
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    for row in ragged:
+        raise StorageError(
+            f"{dialect.file}: line {dialect.skip_rows + rows_above + row.number} has {row.actual_columns} cell(s): "
+            f"{excerpt(row.text)}. A cell that holds {dialect.separator!r} needs quotes, with no space before them. "
+            f"The header, on line {dialect.skip_rows + 1}, has {len(names)}; if that line is a title, ",
+            *SAY_SKIP_ROWS,
+        )
+    return pl.DataFrame(table)
+
+
+def _rows(dialect: Dialect, *, has_header: bool, numbered: bool) -> Iterator[pl.DataFrame]:
+    """A program writes a row of nulls as empty cells, so that row is kept where row numbers matter.
+
+    In a single column it is an empty line, which a person may as well have typed. pandas writes "" there.
+    """
+    done, has_gap, is_single = 0, False, len(dialect.first) == 1
+    keeps_empty = numbered and not dialect.is_typed
+    is_filled = pl.any_horizontal(pl.all().str.contains(r"\S|^$" if is_single else r"\S")).fill_null(False)
+    with store.reading(dialect.file, "CSV"):
+        for text in filter(None, row_blocks(dialect)):
+            rows = _parse(dialect, text, done)
+            rows, done = rows.slice(int(has_header and not done)), done + len(rows)
+            filled = rows.select(is_filled).to_series()
+            if keeps_empty and is_single:
+                if (has_gap and filled.any()) or not filled.is_sorted(descending=True):
+                    raise StorageError(
+                        f"{dialect.file} has an empty line between its rows, which may or may not count in the row "
+                        'numbers; delete it, or write "" on it for a missing value'
+                    )
+                has_gap |= not filled.all()
+            yield rows if keeps_empty and not is_single else rows.filter(filled)
+
+
+def _without_padding(dialect: Dialect, rows: pl.DataFrame, names: Sequence[str]) -> Iterator[tuple[str, pl.Series]]:
+    for place, (name, cells) in enumerate(zip(names, rows, strict=True), 1):
+        if name or place == 1:  # pandas and R leave their index unnamed
+            yield name, cells
+        elif cells.str.contains(r"\S").any():
+            raise SchemaError(
+                f"{dialect.file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
+                "name it, or if that line is a title, ",
+                *SAY_SKIP_ROWS,
             )
-            for batch in reader:
-                yield batch
-                report()
-        except pa.ArrowInvalid as error:
-            if ragged:
-                row = ragged[0]
-                raise StorageError(
-                    f"{file}: line {row.number} has {row.actual_columns} cell(s): {excerpt(row.text)}. "
-                    f"A cell that holds {dialect.separator!r} needs quotes, with no space before them. "
-                    f"The header, on line {dialect.skip_rows + 1}, has {row.expected_columns}; {_IF_A_TITLE}"
-                ) from None
-            if "Empty CSV" in str(error) or "Could not skip" in str(error):  # or else the block is too small
-                return
-            if "UTF8" in str(error):
-                raise UnicodeError from None
-            if "straddl" in str(error):
-                limit = f"{MOST_ROW_BYTES >> 20} MiB"
-                raise LimitError(f"{file}: a row is over the limit of {limit}, or a quote is never closed") from None
-            raise
 
 
-def _rows(file: str, encoding: str, dialect: Dialect) -> Generator[pl.DataFrame, None, None]:
-    """PyArrow reads 32 blocks ahead, and a row must fit in one. So blocks grow only when the caller or a row asks."""
-    done = 0
-    for size, block_bytes in enumerate([MOST_ROW_BYTES // 32, MOST_ROW_BYTES // 4, MOST_ROW_BYTES]):
-        repeated = done
-        try:
-            for batch in _cells(file, encoding, dialect, block_bytes):
-                frame, repeated = pl.DataFrame(batch.slice(min(repeated, len(batch)))), max(0, repeated - len(batch))
-                done += len(frame)
-                yield _without_blank_rows(frame)
-                if size == 0 and done > 1:
-                    break
-            else:
-                if done:
-                    return
-        except LimitError:
-            if block_bytes == MOST_ROW_BYTES:
-                raise
+def _unmarked(texts: pl.Series) -> pl.Series:
+    return texts.str.strip_prefix("'").zip_with(is_formula(texts), texts)
 
 
-def _without_blank_rows(rows: pl.DataFrame) -> pl.DataFrame:
-    """In a single column, "" is how pandas writes a missing value, and dropping it would renumber the rows below."""
-    return rows.filter(pl.any_horizontal(pl.all().str.contains(r"\S" if rows.width > 1 else r"\S|^$")))
-
-
-def _column_names(file: str, header: pl.Series) -> list[str]:
-    names = [name.strip() for name in header.fill_null("")]
+def _open_named(dialect: Dialect) -> Batches:
+    file, names = dialect.file, [name.strip() for name in _unmarked(pl.Series(dialect.first))]
     if vector := next((name for name in names if looks_like_vector(name)), None):
         raise SchemaError(f"{file} needs a header row that names every column; found {excerpt(vector)} in its place")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise SchemaError(f"{file} has two columns named {repeated[0]!r}; rename one")
-    return names
+
+    @cache
+    def is_marked(place: str) -> bool:
+        """Say whether a column's apostrophes are the marks that `write` adds. They are not if a formula lacks one."""
+        formulas = pl.concat(
+            rows[place].filter(is_formula(rows[place])) for rows in _rows(dialect, has_header=True, numbered=False)
+        )
+        if has_marks := formulas.str.starts_with("'").all():
+            _log.warning(
+                "%s: dropped the ' that marks a formula as text, from cells such as %s; if it is part of the text, "
+                "double it, or use .parquet or .jsonl",
+                *(file, excerpt(formulas[0])),
+            )
+        return has_marks
+
+    def restored(cells: pl.Series) -> pl.Series:
+        has_marks = is_formula(cells.filter(cells.str.starts_with("'"))).any()
+        return _unmarked(cells) if has_marks and is_marked(cells.name) else cells
+
+    def read(numbered: bool) -> Iterator[pl.DataFrame]:
+        for rows in _rows(dialect, has_header=True, numbered=numbered):
+            yield frame_of(restored(cells).alias(name) for name, cells in _without_padding(dialect, rows, names))
+
+    return Batches(pl.Schema({name: pl.String for place, name in enumerate(names) if name or not place}), read)
+
+
+def _open_dimensions(dialect: Dialect, id_name: str | None) -> Batches:
+    """Read a file that has no header but a column for each dimension, and perhaps one of ids before them."""
+    names = [f"column {place}" if cell.strip() else "" for place, cell in enumerate(dialect.first, 1)]
+    ids = {} if id_name is None else {id_name: pl.String()}
+
+    def read(numbered: bool) -> Iterator[pl.DataFrame]:
+        done = 0
+        for rows in _rows(dialect, has_header=False, numbered=numbered):
+            columns = [cells for _name, cells in _without_padding(dialect, rows, names)]
+            matrix = frame_of(as_numbers(cells, done) for cells in columns[len(ids) :]).to_numpy(order="c")
+            yield frame_of([*(columns[0].alias(name) for name in ids), pl.Series(UNNAMED, matrix)])
+            done += len(rows)
+
+    return Batches(pl.Schema(ids | {UNNAMED: pl.Array(pl.Float64, sum(map(bool, names)) - len(ids))}), read)
 
 
 def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Batches:
-    with reading(file, "CSV"):
-        dialect = find_dialect(file, usual_separator, encoding, skip_rows)
-    first = next(filter(len, _rows(file, encoding, dialect)), None)
-    if first is None:
-        return Batches(pl.Schema(), lambda: iter(()))
-    restored = Restorer(file)
-    names = _column_names(file, restored(pl.Series(first.row(0), dtype=pl.String)))
-    if dialect.skip_rows and skip_rows is None:
-        logging.getLogger("simsearch").info("%s: the header is on line %d", file, dialect.skip_rows + 1)
+    dialect = find_dialect(file, usual_separator, encoding, skip_rows)
+    cells, above = [cell.strip() for cell in dialect.first if cell.strip()], dialect.skip_rows
+    if not cells:
+        return Batches(pl.Schema(), lambda _numbered: iter(()))
+    if len(cells) > 1 and dialect.first[0].strip() and all(map(is_number, cells[1:])):
+        if skip_rows is None and cells == [str(place) for place in range(len(cells))]:  # as pandas names columns
+            raise StorageError(
+                f"{file}: line {above + 1} is either a vector or a header; set ",
+                Option("skip_rows"),
+                f" to {above} to read it, or to {above + 1} to leave it out",
+            )
+        if is_number(cells[0]):
+            return _open_dimensions(dialect, None)
+        if len(cells) > 2 and not all(map(str.isdigit, cells[1:])):
+            return _open_dimensions(dialect, "id")
+    if above and skip_rows is None:
+        _log.info("%s: the header is on line %d", file, above + 1)
+    return _open_named(dialect)
 
-    def named(rows: pl.DataFrame) -> pl.DataFrame:
-        kept = []
-        for place, (column, name) in enumerate(zip(rows, names, strict=True), 1):
-            if name or place == 1:  # pandas and R leave their index unnamed; any other such column must be padding
-                kept.append(restored(column).alias(name))
-            elif column.str.contains(r"\S").any():
-                raise SchemaError(
-                    f"{file}: column {place} has values but no name in the header {excerpt(','.join(names))}; "
-                    f"name it, or {_IF_A_TITLE}"
-                )
-        return frame_of(kept)
 
-    def read() -> Iterator[pl.DataFrame]:
-        for number, rows in enumerate(filter(len, ahead(_rows(file, encoding, dialect)))):
-            yield named(rows if number else rows[1:])
-
-    return Batches(named(first[1:]).schema, read)
+def open_word_vectors(file: str, encoding: str) -> Batches:
+    """Each line is a word and its numbers, with spaces between them. A first line may give the two counts."""
+    lines = [line.split(" ") for line in next(store.line_blocks(file, encoding, 1 << 16), "").split("\n")[:2]]
+    has_counts = len(lines) == len(counts := " ".join(lines[0]).split()) == 2 and all(map(str.isdigit, counts))
+    first = lines[has_counts]
+    if len(first) < 2 or not all(map(is_number, filter(None, first[1:]))):
+        raise ValueError("a line should be a word, and then numbers")
+    return _open_dimensions(Dialect(file, encoding, int(has_counts), " ", first, quotes=False, is_typed=True), "word")

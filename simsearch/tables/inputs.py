@@ -1,17 +1,181 @@
-"""What users hand to an index, as a column of vectors and a frame of everything else."""
+"""The one way to open whatever a user gives as a table."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import polars as pl
 import pyarrow as pa
+import xxhash
 
-from simsearch.errors import DataError, OptionError, SchemaError, require_columns
+from simsearch.errors import Option, OptionError, SchemaError, require_columns
+from simsearch.options import DEFAULT_MEMORY, byte_count
+from simsearch.tables import store
+from simsearch.tables.blocks import UNNAMED as UNNAMED
+from simsearch.tables.blocks import FrameTable, Table, gathered
+from simsearch.tables.blocks import frame_of as frame_of
+from simsearch.tables.keys import as_stored as as_stored
+from simsearch.tables.keys import check_ids as check_ids
+from simsearch.tables.keys import conform as conform
+from simsearch.tables.parquet import ParquetTable
+from simsearch.tables.parsing import holds_vectors as holds_vectors
+from simsearch.tables.read import open_path
+from simsearch.tables.source import Source
+from simsearch.tables.store import PathLike
+from simsearch.tables.write import write_scratch
 from simsearch.vectors.arrays import ArrayVectors, as_vectors
-from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow, no_vectors
+from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow
 
-UNNAMED = "vector"  # what a column of vectors is called when they came without a table
+_HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, *args: Any, **kwargs: Any) -> object: ...
+
+
+class ArrowArray(Protocol):
+    def __arrow_c_array__(self, *args: Any, **kwargs: Any) -> object: ...
+
+
+class Matrix(Protocol):
+    def __array__(self) -> Any: ...
+
+
+class ArrowDataset(Protocol):
+    def scanner(self) -> Any: ...
+
+
+class HuggingFaceDataset(Protocol):
+    def with_format(self, type: str) -> Any: ...
+
+
+# A frame, a lazy frame, a path, whatever exports Arrow (such as pandas and DuckDB), a dataset, or bare vectors.
+TableLike: TypeAlias = (
+    pl.DataFrame | pl.LazyFrame | PathLike | ArrowStream | ArrowArray | ArrowDataset | HuggingFaceDataset
+    | Matrix | Sequence[Any] | Source | Table
+)  # fmt: skip
+
+
+def _bare_vectors(name: str, data: Any) -> ArrowVectors | ArrayVectors:
+    if type(data).__module__.startswith("scipy.sparse"):
+        raise SchemaError(f"{name} should be dense; found a SciPy sparse matrix. Pass its .toarray()")
+    if isinstance(data, Mapping) or not (is_arrow(data) or hasattr(data, "__getitem__") or hasattr(data, "__array__")):
+        raise SchemaError(f"{name} should be a table, a path or a matrix; found {type(data).__name__}")
+    vectors = as_vectors(name, data)
+    if isinstance(vectors, ArrayVectors) and len(vectors.shape) > 1:
+        raise SchemaError(f"{name} should be a matrix or one vector; found {len(vectors.shape) + 1} dimensions")
+    if isinstance(vectors, ArrayVectors) and vectors.type.constant and not vectors.type.width:
+        return ArrowVectors(name, pa.nulls(0))  # [] is no vectors, not one empty vector
+    return vectors
+
+
+def _open(data: Any, name: str) -> Source | ArrowVectors | ArrayVectors:
+    if isinstance(data, pl.DataFrame):
+        return Source(FrameTable(data))
+    if isinstance(data, str | os.PathLike):
+        return open_path(data)
+    if isinstance(data, Source | Table | pl.LazyFrame):
+        return data.copy() if isinstance(data, Source) else Source(data)
+    if hasattr(data, "scanner"):
+        return Source(pl.scan_pyarrow_dataset(data))
+    if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
+        data = data.with_format("arrow")[:]  # in the order that a shuffle or a filter left
+    if is_arrow(data):
+        try:
+            data = as_chunked(data)
+        except (pa.ArrowException, OverflowError) as error:  # such as a pandas column of both numbers and text
+            raise SchemaError(
+                f"each column of {name} should have one type: {'; '.join(map(str, error.args))}"
+            ) from None
+        if pa.types.is_struct(data.type):
+            return Source(FrameTable(pl.DataFrame(pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False))))
+    return _bare_vectors(name, data)
+
+
+def open_source(data: TableLike, on: str | None = None) -> Source:
+    """Open any table without reading it. Bare vectors become a column, which is called `on` or else "vector"."""
+    opened = _open(data, "the input")
+    if isinstance(opened, Source):
+        return opened
+    values = opened.block(0, opened.rows).matrix if isinstance(opened, ArrayVectors) else opened.column
+    column = pl.Series(UNNAMED, values).alias(on if isinstance(on, str) else UNNAMED)
+    return Source(FrameTable((column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()))
+
+
+def _with_vectors(data: TableLike, vectors: Sequence[str] | None) -> Source:
+    source = open_source(data, vectors[0] if vectors else None)
+    if vectors is None and not source.used:
+        source.find_vectors()
+    for name in vectors or ():
+        source.vectors(name)
+    return source
+
+
+def read_frame(
+    data: TableLike, columns: Sequence[str] | None = None, *, vectors: Sequence[str] | None = ()
+) -> pl.DataFrame:
+    """Read these columns of any table whole, or all. `vectors` names those to convert; with None they are found."""
+    source = _with_vectors(data, vectors)
+    require_columns(columns or (), source.schema)
+    return source.frame(columns)
+
+
+class _Spilled(ParquetTable):
+    """Is known by its contents, since its files are written anew by each attempt."""
+
+    digest: str
+
+    def fingerprint(self) -> str:
+        return self.digest
+
+
+def spill(frames: Iterable[pl.DataFrame], folder: str, memory: int, *, resumable: bool = False) -> Table:
+    """Write one or more frames to a folder, a file each. Only a `resumable` table has a fingerprint that tells."""
+    paths, digest = list[str](), xxhash.xxh3_128()
+    store.remove_folder(folder)
+    for frame in frames:
+        paths.append(f"{folder}/{len(paths)}.parquet")
+        write_scratch(frame, paths[-1], memory // 64)
+        if resumable:
+            digest.update(FrameTable(frame).fingerprint().encode())
+    table = _Spilled(paths, visit_bytes=memory // _HELD_SHARE)
+    table.digest = digest.hexdigest()
+    return table
+
+
+def open_table(
+    data: TableLike,
+    vectors: Sequence[str] | None = (),
+    *,
+    memory: int | str = DEFAULT_MEMORY,
+    scratch: Callable[[], str] | None = None,
+    resumable: bool = False,
+) -> Table:
+    """Open any table for reading by block. `vectors` names the columns to convert; with None they are found.
+
+    A frame stays where it is, and so does Parquet with nothing to convert. Anything else is read once, since a query
+    may be slow or change its order. If that passes an eighth of `memory`, it is copied to a folder of its own, which
+    `scratch` is then called to name and the caller removes. Without `scratch` it stays in memory.
+    """
+    source, budget = _with_vectors(data, vectors), byte_count(memory)
+    if isinstance(source.origin, ParquetTable) and not source.conversions:
+        table = source.origin if source.origin is data else copy.copy(source.origin)
+        table.visit_bytes = budget // _HELD_SHARE
+        return table
+    if isinstance(source.origin, FrameTable) or scratch is None:
+        is_ready = isinstance(source.origin, Table) and not source.conversions
+        return source.origin if is_ready else FrameTable(source.frame())  # type: ignore[return-value]
+    batches = gathered(source.batches(), budget // _HELD_SHARE)
+    first, second = next(batches), next(batches, None)
+    if second is None:
+        return FrameTable(first)
+    return spill(chain([first, second], batches), scratch(), budget, resumable=resumable)
+
+
+def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = None) -> str:
+    return Source(FrameTable(schema.to_frame())).vectors(on, preferred=preferred)
 
 
 class Input(NamedTuple):
@@ -20,121 +184,26 @@ class Input(NamedTuple):
     others: pl.DataFrame | None
 
 
-def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
-    """Keep every name as it is. From a list, Polars would rename a blank one."""
-    return pl.DataFrame({column.name: column for column in columns})
+def read_input(
+    data: TableLike,
+    on: str | None,
+    *,
+    name: str,
+    preferred: str | None = None,
+    like: Mapping[str, pl.DataType] | None = None,
+    numbered: bool = True,
+) -> Input:
+    """Read any table whole, as its vectors and everything else. Bare vectors are not copied.
 
-
-def holds_vectors(dtype: pl.DataType) -> bool:
-    if isinstance(dtype, pl.BaseExtension):
-        dtype = dtype.ext_storage()  # type: ignore[assignment]
-    return isinstance(dtype, pl.Array | pl.List) and (dtype.inner.is_float() or dtype.inner.is_integer())
-
-
-def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = None) -> str:
-    """Return `on`, or else `preferred` if it is there, or else the only column of vectors."""
-    if on is not None:
-        require_columns([on], schema)
-        return on
-    if preferred is not None and preferred in schema:
-        return preferred
-    candidates = [name for name, dtype in schema.items() if holds_vectors(dtype)]
-    if not candidates:
-        raise SchemaError(f"no column holds vectors; the columns are {', '.join(map(repr, schema))}")
-    if len(candidates) > 1:
-        raise SchemaError(f"several columns hold vectors; choose one of {', '.join(map(repr, candidates))} with on=")
-    return candidates[0]
-
-
-def _import(data: Any) -> Any:
-    """Return any table as a Polars frame, and an Arrow column as a chunked array."""
-    if isinstance(data, pl.LazyFrame):
-        return data.collect()
-    if is_arrow(data) and not isinstance(data, pl.DataFrame):
-        data = as_chunked(data)
-        if pa.types.is_struct(data.type):
-            return pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False)
-    return data
-
-
-def read_input(data: Any, on: str | None, *, name: str, preferred: str | None = None) -> Input:
-    """Read a frame, anything that exports Arrow, a matrix or one vector."""
-    data = _import(data)
-    if isinstance(data, pl.DataFrame):
-        on = vector_column(data.schema, on, preferred)
-        column, others = data.get_column(on), frame_of(column for column in data if column.name != on)
-        if column.dtype == pl.Object:
-            raise no_vectors(f"column {on!r}", pl.Object)
-        return Input(ArrowVectors(f"column {on!r}", column), on, others)
-    if on is not None:
-        raise OptionError(f"on={on!r} names a column, but {name} came without a table")
-    if isinstance(data, str | os.PathLike):
-        raise SchemaError(f"{name} should be a table or a matrix; found {data!r}. To read a file, use ss.scan(path)")
-    if isinstance(data, Mapping) or not (is_arrow(data) or hasattr(data, "__getitem__") or hasattr(data, "__array__")):
-        raise SchemaError(f"{name} should be a table or a matrix; found {type(data).__name__}")
-    vectors = as_vectors(name, data)
-    if isinstance(vectors, ArrayVectors) and len(vectors.shape) > 1:
-        raise SchemaError(f"{name} should be a matrix or one vector; found {len(vectors.shape) + 1} dimensions")
-    if isinstance(vectors, ArrayVectors) and vectors.type.constant and not vectors.type.width:
-        vectors = ArrowVectors(name, pa.nulls(0))  # [] is no vectors, not one empty vector
-    return Input(vectors, None, None)
-
-
-def as_frame(data: Any, name: str) -> pl.DataFrame:
-    """Return what `read_input` takes as one frame. Bare vectors become the column `name`."""
-    data = _import(data)
-    if isinstance(data, pl.DataFrame):
-        return data
-    vectors = read_input(data, None, name="the vectors").vectors
-    values = vectors.block(0, vectors.rows).matrix if isinstance(vectors, ArrayVectors) else vectors.column
-    column = pl.Series(UNNAMED, values).alias(name)
-    return (column.cast(pl.List(pl.Float32)) if column.dtype == pl.Null else column).to_frame()
-
-
-def check_ids(ids: pl.Series) -> None:
-    """Refuse a null or repeated id."""
-    name, ids = ids.name, ids.alias("id")  # Polars reads some names as patterns
-    if ids.dtype == pl.Object:
-        raise SchemaError(f"column {name!r} should hold ids; found Python objects")
-    if ids.has_nulls():
-        raise DataError(f"column {name!r} should hold an id in every row; found null at row {ids.is_null().arg_max()}")
-    if len(ids) > 1 and ids.n_unique() < len(ids):
-        row = int((~ids.is_first_distinct()).arg_true()[0])
-        raise DataError(f"column {name!r} should hold each id once; found {ids[row]!r} again at row {row}")
-
-
-def _family(dtype: pl.DataType) -> object:
-    if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
-        return "text"
-    if isinstance(dtype, pl.List | pl.Array):
-        return "list", _family(dtype.inner)  # type: ignore[arg-type]
-    if isinstance(dtype, pl.Struct):
-        return [(field.name, _family(field.dtype)) for field in dtype.fields]  # type: ignore[arg-type]
-    return "number" if dtype.is_numeric() else dtype.base_type()
-
-
-def as_stored(values: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """Cast to a stored column's type, with null where that would change the value. "007" never becomes 7."""
-    if values.dtype == dtype:
-        return values
-    if values.null_count() == len(values):
-        return pl.Series(values.name, dtype=dtype).clear(len(values))
-    if _family(values.dtype) != _family(dtype):
-        raise SchemaError(f"column {values.name!r} should be {dtype}, as in the index; found {values.dtype}")
-    cast = values.cast(dtype, strict=False)
-    unchanged = cast.cast(values.dtype, strict=False).eq_missing(values)
-    return cast.zip_with(unchanged, cast.clear(len(cast)))
-
-
-def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Give new rows the index's columns, refusing whatever would lose data. An all-null column has no type yet."""
-    require_columns(schema, frame.columns)
-    if extra := [name for name in frame.columns if name not in schema]:
-        raise SchemaError(f"the index has no column {extra[0]!r}; drop it, or build a new index")
-    columns = [frame[name] if dtype == pl.Null else as_stored(frame[name], dtype) for name, dtype in schema.items()]
-    for column in columns:
-        if column.null_count() > frame[column.name].null_count():
-            row = int((column.is_null() & frame[column.name].is_not_null()).arg_true()[0])
-            found = f"{frame[column.name][row]!r} at row {row}"
-            raise DataError(f"column {column.name!r} should fit {column.dtype}, as in the index; found {found}")
-    return frame_of(columns)
+    `like` has the types of the columns that its own will meet. `numbered` says whether row numbers serve as ids.
+    """
+    source = _open(data, name)
+    if not isinstance(source, Source):
+        if on is not None:
+            raise OptionError(Option("on"), f" names the column {on!r}, but {name} came without a table")
+        return Input(source, None, None)
+    on, source.numbered = source.vectors(on, preferred=preferred), numbered
+    spelling = {source.like(ours, dtype): ours for ours, dtype in like.items()} if like and source.kind else {}
+    frame = source.frame()
+    others = frame_of(column.alias(spelling.get(column.name, column.name)) for column in frame if column.name != on)
+    return Input(ArrowVectors(f"column {on!r}", frame[on]), on, others)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,19 +16,44 @@ from simsearch import parallel
 from simsearch.errors import DataError, SchemaError, StorageError
 from simsearch.kernels.jit import Array
 from simsearch.tables import store
-from simsearch.tables.batches import reading
-from simsearch.tables.blocks import Block, Result, Table, project
-from simsearch.tables.inputs import frame_of
-from simsearch.tables.paths import PathLike, is_url, partition_values
-from simsearch.tables.shards import widen, widened
+from simsearch.tables.blocks import Block, Result, Table, frame_of, project
+from simsearch.tables.keys import widen, widened
+from simsearch.tables.paths import partition_values
+from simsearch.tables.store import PathLike, is_url, reading
 
 _BATCH_BYTES = 4 << 20  # PyArrow decodes fastest in batches that stay in the cache
+_MISREAD_BY_POLARS = ("INT96", "JSON", "UUID", "INTERVAL")  # it clips the first to the year 2262
 
 
 class Shard(NamedTuple):
+    """One file. Polars is the faster reader, but decodes a row group whole and on all its threads."""
+
     path: str
     stamp: str
-    partition: pl.DataFrame | None  # one row: the columns that folder names such as "year=2024" give
+    reader: Literal["polars", "pyarrow", "either"]
+    uuids: tuple[str, ...] = ()  # the columns that are read as text, since Polars has no such type
+    counter: tuple[str, int, int] | None = None  # the name, start and step of an index that pandas did not store
+    partition: pl.DataFrame | None = None  # one row: the columns that folder names such as "year=2024" give
+
+
+def uuid_text(values: pl.Series) -> pl.Series:
+    digits = values.alias("").bin.encode("hex")
+    return digits.str.replace(r"(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-").alias(values.name)
+
+
+def _open(path: str) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        store.open_file(path),
+        buffer_size=_BATCH_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",
+        arrow_extensions_enabled=False,
+    )
+
+
+def _scan(path: str) -> pl.LazyFrame:
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False)
 
 
 class Piece(NamedTuple):
@@ -48,12 +73,7 @@ class _Cursor:
     def __init__(self, piece: Piece, columns: Sequence[str], row_bytes: int) -> None:
         self.key = (piece.shard.path, piece.shard.stamp, piece.groups, tuple(columns))
         self.position = 0
-        self._file = pq.ParquetFile(
-            store.open_file(piece.shard.path),
-            buffer_size=_BATCH_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+        self._file = _open(piece.shard.path)
         self.rows = sum(self._file.metadata.row_group(group).num_rows for group in piece.groups)
         batch_rows = max(1, _BATCH_BYTES // row_bytes)
         threaded = parallel.thread_count() > 1
@@ -100,12 +120,11 @@ def _decode_in_batches(piece: Piece, columns: Sequence[str], row_bytes: int) -> 
 
 
 def _decode(piece: Piece, columns: Sequence[str], row_bytes: int) -> pl.DataFrame:
-    """Polars is the faster, but decodes a row group whole and on all its threads."""
-    path = piece.shard.path
-    if not piece.whole or is_url(path) or parallel.thread_count() < pl.thread_pool_size():
+    suits_polars = piece.whole and parallel.thread_count() >= pl.thread_pool_size()
+    if piece.shard.reader == "pyarrow" or (piece.shard.reader == "either" and not suits_polars):
         return _decode_in_batches(piece, columns, row_bytes)
-    scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    return scan.slice(piece.groups_start, piece.rows).select(pl.selectors.by_name(columns)).collect()
+    rows = _scan(piece.shard.path).slice(piece.groups_start + piece.skip, piece.rows)
+    return rows.select(pl.selectors.by_name(columns)).collect()
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,15 +134,19 @@ class ParquetBlock(Block):
     row_bytes: int
 
     def _read_piece(self, piece: Piece, columns: Sequence[str]) -> pl.DataFrame:
-        path, stamp, partition = piece.shard
-        stored = [name for name in columns if partition is None or name not in partition.columns]
-        with reading(path, "Parquet"):
-            if store.stamp(path) != stamp:
-                raise StorageError(f"{path} changed while it was being read, or this machine does not see it")
-            found = _decode(piece, stored, self.row_bytes).get_columns() if stored else []
-            found += [] if partition is None else [column.new_from_index(0, piece.rows) for column in partition]
-            frame = frame_of(found)
-            return frame_of(widen(path, self.schema[name], frame[name]) for name in columns)
+        shard, found = piece.shard, dict[str, pl.Series]()
+        if shard.partition is not None:
+            found |= {column.name: column.new_from_index(0, piece.rows) for column in shard.partition}
+        if shard.counter is not None:
+            name, start, step = shard.counter
+            found[name] = pl.Series(name, start + step * (piece.groups_start + piece.skip + np.arange(piece.rows)))
+        with reading(shard.path, "Parquet"):
+            if store.stamp(shard.path) != shard.stamp:
+                raise StorageError(f"{shard.path} changed while it was being read, or this machine does not see it")
+            if stored := [name for name in columns if name not in found]:
+                for column in _decode(piece, stored, self.row_bytes):
+                    found[column.name] = uuid_text(column) if column.name in shard.uuids else column
+            return frame_of(widen(shard.path, self.schema[name], found[name]) for name in columns)
 
     def read(self, columns: Sequence[str]) -> pl.DataFrame:
         if not self.pieces or not columns:
@@ -139,28 +162,49 @@ class ParquetBlock(Block):
                 try:
                     work(frame.slice(stop - piece.rows, piece.rows), piece.groups_start + piece.skip)
                 except (SchemaError, DataError) as error:
-                    raise type(error)(f"{piece.shard.path}: {error}") from None
+                    raise error.prefixed(f"{piece.shard.path}: ") from None
             raise
 
 
-def _footer(path: str) -> tuple[str, Any]:
+class _Footer(NamedTuple):
+    shard: Shard
+    schema: pl.Schema
+    group_rows: list[int]
+    decoded_bytes: int
+
+
+def _pandas_counter(schema: pa.Schema, rows: int) -> tuple[str, int, int] | None:
+    """pandas stores a named range as three numbers. They are stale if another tool has since changed the rows."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+        is_named_range = (
+            isinstance(index, dict) and isinstance(index["name"], str) and index["name"] not in schema.names
+        )
+        if is_named_range and len(range(index["start"], index["stop"], index["step"])) == rows:
+            return index["name"], index["start"], index["step"]
+    return None
+
+
+def _footer(path: str) -> _Footer:
     with reading(path, "Parquet"):
         stamp = store.stamp(path)
-        with store.open_file(path) as file:
-            return stamp, pq.read_metadata(file)
-
-
-def _schema(path: str, footer: Any) -> pl.Schema:
-    with reading(path, "Parquet"):
-        if is_url(path):
-            return pl.DataFrame(footer.schema.to_arrow_schema().empty_table()).schema
-        return pl.scan_parquet(path, glob=False, hive_partitioning=False).collect_schema()
-
-
-def _partitions(paths: Sequence[str], root: PathLike | None, stored: pl.Schema) -> Sequence[pl.DataFrame | None]:
-    values = partition_values(list(paths), root)
-    names = [name for name in values.columns if name not in stored]
-    return list(project(values, names).iter_slices(1)) if names else [None] * len(paths)
+        try:
+            with _open(path) as file:
+                footer, arrow = file.metadata, file.schema_arrow
+        except pa.ArrowNotImplementedError:  # such as Polars' Int128
+            rows = _scan(path).select(pl.len()).collect().item()
+            return _Footer(Shard(path, stamp, "polars"), _scan(path).collect_schema(), [rows], store.info(path).size)
+        columns = [footer.schema.column(number) for number in range(footer.num_columns)]
+        types = {kind for column in columns for kind in (column.physical_type, column.logical_type.type)}
+        needs_pyarrow = is_url(path) or not types.isdisjoint(_MISREAD_BY_POLARS)
+        schema = pl.DataFrame(arrow.empty_table()).schema if needs_pyarrow else _scan(path).collect_schema()
+    uuids = tuple(column.path for column in columns if column.logical_type.type == "UUID" and column.path in schema)
+    counter = _pandas_counter(arrow, footer.num_rows)
+    schema = pl.Schema(schema | dict.fromkeys(uuids, pl.String) | ({counter[0]: pl.Int64} if counter else {}))
+    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+    chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+    size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)  # repeats are stored once
+    shard = Shard(path, stamp, "pyarrow" if needs_pyarrow else "either", uuids, counter)
+    return _Footer(shard, schema, [group.num_rows for group in groups], size)
 
 
 class ParquetTable(Table):
@@ -170,24 +214,24 @@ class ParquetTable(Table):
 
     def __init__(self, paths: Sequence[str], *, visit_bytes: int, root: PathLike | None = None) -> None:
         footers = parallel.run(_footer, paths)
-        filled = [place for place, (_stamp, footer) in enumerate(footers) if footer.num_columns] or [0]
-        paths, footers = [paths[place] for place in filled], [footers[place] for place in filled]
-        self.schema = _schema(paths[0], footers[0][1])
-        for path, (_stamp, footer) in zip(paths, footers, strict=True):
-            if not footer.schema.equals(footers[0][1].schema) or footer.metadata != footers[0][1].metadata:
-                self.schema = widened(self.schema, path, _schema(path, footer))
-        partitions = _partitions(paths, root, self.schema)
-        if partitions[0] is not None:
-            self.schema = pl.Schema({**self.schema, **partitions[0].schema})
-
-        self._shards = [
-            Shard(path, footer[0], part) for path, footer, part in zip(paths, footers, partitions, strict=True)
-        ]
-        groups = [[footer.row_group(group) for group in range(footer.num_row_groups)] for _stamp, footer in footers]
-        self._group_rows = [[group.num_rows for group in own] for own in groups]
+        footers = [footer for footer in footers if footer.schema] or footers[:1]  # Spark leaves empty parts
+        stored = footers[0].schema
+        for footer in footers[1:]:
+            stored = widened(stored, footer.shard.path, footer.schema)
+        self._is_uniform = all(footer.schema == stored for footer in footers)
+        self._shards = [footer.shard for footer in footers]
+        keys = partition_values([shard.path for shard in self._shards], root, stored)
+        if keys.width:
+            self._shards = [shard._replace(partition=keys[place]) for place, shard in enumerate(self._shards)]
+        self.schema = pl.Schema(stored | keys.schema)
+        self._group_rows = [footer.group_rows for footer in footers]
         self.rows = sum(map(sum, self._group_rows))
-        self.row_bytes = max(1, sum(_decoded_bytes(group) for own in groups for group in own) // max(1, self.rows))
-        self._visit_rows = max(1, visit_bytes // self.row_bytes)
+        self.row_bytes = max(1, sum(footer.decoded_bytes for footer in footers) // max(1, self.rows))
+        self.visit_bytes = visit_bytes
+
+    @property
+    def _visit_rows(self) -> int:
+        return max(1, self.visit_bytes // self.row_bytes)
 
     def _pieces(self, most_rows: int) -> Iterator[Piece]:
         for shard, sizes in zip(self._shards, self._group_rows, strict=True):
@@ -234,11 +278,12 @@ class ParquetTable(Table):
         finally:
             close_cursors()
 
-    def read(self, columns: Sequence[str]) -> pl.DataFrame:
-        return pl.concat(self.batches(columns))
-
-
-def _decoded_bytes(group: Any) -> int:
-    """Estimate a row group's size in memory. Its stored size says too little where values repeat."""
-    chunks = [group.column(number) for number in range(group.num_columns)]
-    return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+    def lazy(self) -> pl.LazyFrame | None:
+        if not self._is_uniform or any(shard.reader == "pyarrow" or shard.counter for shard in self._shards):
+            return None
+        return pl.concat(
+            _scan(shard.path).with_columns(pl.lit(key[0], key.dtype).alias(key.name) for key in shard.partition)
+            if shard.partition is not None
+            else _scan(shard.path)
+            for shard in self._shards
+        )

@@ -2,119 +2,221 @@
 
 import errno
 import glob
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import polars as pl
 
-from simsearch.errors import OptionError
+from simsearch.errors import OptionError, StorageError
+from simsearch.tables import store
+from simsearch.tables.store import PathLike as PathLike
+from simsearch.tables.store import is_url as is_url
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Kind: TypeAlias = Literal["parquet", "ipc", "jsonl", "csv", "tsv", "npy", "fvecs"]
+Kind: TypeAlias = Literal["parquet", "ipc", "json", "csv", "tsv", "vec", "npy", "npz", "safetensors", "vecs", "bin"]
 
 KINDS: dict[str, Kind] = {
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".parquet", ".pq", ".parq"], "parquet"),
     **dict.fromkeys([".arrow", ".ipc", ".feather", ".arrows"], "ipc"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     ".csv": "csv",
     ".tsv": "tsv",
+    ".vec": "vec",
     ".npy": "npy",
-    ".fvecs": "fvecs",
+    ".npz": "npz",
+    ".safetensors": "safetensors",
+    **dict.fromkeys([".fvecs", ".bvecs"], "vecs"),
+    **dict.fromkeys([".fbin", ".i8bin", ".u8bin"], "bin"),
 }
-TEXT_KINDS = ("jsonl", "csv", "tsv")
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_TEXT_KINDS = ("json", "csv", "tsv", "vec")
+_PARQUET_CODECS = (".gzip", ".gz", ".snappy", ".zstd", ".zst", ".lz4", ".br", ".brotli")  # which apply inside the file
+_CHECKSUMS = (".crc", ".md5", ".sha1", ".sha256")
+
+# Folders that keep old files beside live ones: what marks each, what it is, and what reads it.
+_MANAGED = {
+    "_delta_log": ("a Delta table", "pl.scan_delta"),
+    ".hoodie": ("a Hudi table", "Hudi's own reader"),
+    "_spark_metadata": ("the output of a Spark stream", "Spark"),
+    "metadata/*.metadata.json": ("an Iceberg table", "pl.scan_iceberg"),
+    "snapshot/snapshot-*": ("a Paimon table", "Paimon's own reader"),
+    "_versions/*.manifest": ("a Lance dataset", "lance.dataset"),
+}
+_MANAGED_FILES = {"*/ducklake-*.parquet": "DuckLake", "*/delete_delta_[0-9]*/*": "Hive"}
 
 
-class Source(NamedTuple):
+class Dataset(NamedTuple):
     kind: Kind
-    files: list[str]  # in reading order; a URL is left for Polars to expand
-    folder: Path | None = None  # if a folder was named, whose `key=value` subfolders then become columns
-
-
-def is_url(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
-
-
-def compression_of(path: PathLike) -> str | None:
-    return COMPRESSIONS.get(PurePath(path).suffix.lower())
+    files: list[str]  # in reading order
+    folder: str | None = None  # if a folder was named, whose `key=value` subfolders then become columns
 
 
 def kind_of(path: PathLike) -> Kind | None:
-    name = PurePath(path)
-    if compression_of(name):
-        kind = KINDS.get(PurePath(name.stem).suffix.lower())
-        return kind if kind in TEXT_KINDS else None
-    return KINDS.get(name.suffix.lower())
+    name = PurePath(os.fspath(path).lower())
+    inner = KINDS.get(PurePath(name.stem).suffix)
+    if (inner in _TEXT_KINDS and name.suffix in store.COMPRESSIONS) or (
+        inner == "parquet" and name.suffix in _PARQUET_CODECS
+    ):
+        return inner
+    return KINDS.get(name.suffix)
 
 
-def is_hidden(name: str) -> bool:
+def _is_parquet(file: str) -> bool:
+    """Hive, Trino and Athena give their files no ending."""
+    with store.open_file(file) as stream:
+        return bool(stream.read(4) == b"PAR1")
+
+
+def _is_hidden(name: str) -> bool:
     return name.startswith((".", "_")) and "=" not in name
 
 
-def _matching(pattern: Path) -> list[str]:
+def _by_number(path: str) -> list[str | tuple[int, str]]:
+    """Sort part_2 before part_10."""
+    return [(int(part), part) if place % 2 else part for place, part in enumerate(re.split("([0-9]+)", path))]
+
+
+def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+    if not patterns or not parts:
+        return not patterns  # what lies in a folder that matches is taken too
+    if patterns[0] == "**":
+        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
+    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """Yield the files at any depth, without the hidden ones and markers that writers leave."""
+    if is_url(folder):
+        names = store.files_under(folder)
+        yield from (f"{folder}/{name}" for name in names if not any(map(_is_hidden, name.split("/"))))
+        return
+    inside = Path(folder).resolve()
+    for entry in Path(folder).iterdir():
+        leads_back_up = entry.is_symlink() and inside.is_relative_to(entry.resolve())  # and would repeat the rows
+        if not _is_hidden(entry.name) and not leads_back_up:
+            yield from _walk(entry.as_posix()) if entry.is_dir() else [entry.as_posix()]
+
+
+def _expand(pattern: str) -> Iterator[str]:
     """Expand a glob. Its wildcards pass over what a writer leaves, such as _temporary/ and _SUCCESS."""
-
-    def is_litter(match: str) -> bool:
-        parts = PurePath(match).parts[: -1 if kind_of(match) else None]
-        return any(is_hidden(part) and part not in pattern.parts for part in parts)
-
-    return sorted(match for match in glob.glob(str(pattern), recursive=True) if not is_litter(match))
-
-
-def _tables_in(folder: Path) -> list[str]:
-    """List a dataset's files, without the hidden ones and markers that writers leave beside them."""
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        inside = Path(parent).resolve()  # a link back up would repeat the rows
-        folders[:] = [
-            name for name in folders if not is_hidden(name) and not inside.is_relative_to((inside / name).resolve())
-        ]
-        found += [os.path.join(parent, name) for name in names if not is_hidden(name) and kind_of(name)]
-    return sorted(found)
+    if is_url(pattern):
+        root = re.split(r"/[^/]*[*?\[]", pattern)[0]
+        yield from (file for file in _walk(root) if _matches(file.split("/"), pattern.split("/")))
+        return
+    for match in map(Path, glob.glob(pattern, recursive=True)):
+        parts = match.parts[: -1 if kind_of(match) else None]
+        if not any(_is_hidden(part) and part not in PurePath(pattern).parts for part in parts):
+            yield from _walk(match.as_posix()) if match.is_dir() else [match.as_posix()]
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def _has(folder: str, marker: str) -> bool:
+    name, _, pattern = marker.partition("/")
+    if not store.is_folder(f"{folder}/{name}"):
+        return False
+    return not pattern or any(fnmatchcase(file, pattern) for file in store.files_under(f"{folder}/{name}"))
 
 
-def locate(path: PathLike) -> Source:
-    """Expand a file, folder or glob. Files are read in the order of their names."""
-    given = os.fspath(path)
-    if is_url(given):
-        kind = kind_of(given.partition("?")[0]) or "parquet"
-        if kind not in ("parquet", "ipc"):
-            raise OptionError(f"{given}: only Parquet and Arrow IPC are read from a URL; download the file first")
-        return Source(kind, [given])
+def _refuse_managed(given: str, files: Sequence[str]) -> None:
+    def above(path: str) -> str:
+        """Return the nearest folder above that is no partition, but nothing above a bucket."""
+        parent = path.rpartition("/")[0]
+        return path if parent.endswith(":/") else above(parent) if "=" in parent.rpartition("/")[2] else parent
 
-    local = Path(given).expanduser()
-    matches = [str(local)] if local.exists() else _matching(local)
-    if not given or not matches:
+    nearest = set(map(above, files))
+    for folder in nearest | set(map(above, nearest)):
+        for marker, (what, reader) in _MANAGED.items():
+            if _has(folder, marker):
+                raise StorageError(f"{given} is in {what}, whose files may hold deleted rows; read it with {reader}")
+    for pattern, owner in _MANAGED_FILES.items():
+        if any(fnmatchcase(file, pattern) for file in files):
+            raise StorageError(
+                f"{given} is in a {owner} table, whose files may hold deleted rows; export it with {owner}"
+            )
+
+
+def _stale(folder: str) -> set[str]:
+    """Return the files that a folder's own list leaves out: that of Hugging Face, or of Databricks."""
+    names = {entry.name for entry in Path(folder).iterdir()}
+    stale = set[str]()
+    with store.reading(folder, "a dataset with a readable list of files"):
+        if {"state.json", "dataset_info.json"} <= names:
+            state = json.loads(Path(folder, "state.json").read_bytes())
+            stale = names - {entry["filename"] for entry in state.get("_data_files", [])}
+        for name in names:
+            if name.startswith("_committed_") and "vacuum" not in name:
+                stale |= set(json.loads(Path(folder, name).read_bytes() or "{}").get("removed", []))
+    return {f"{folder}/{name}" for name in stale}
+
+
+def _part_kind(file: str) -> Kind | None:
+    """Return the kind of a file among others; None for one that is no part of the table, such as a README."""
+    name = PurePath(file.lower())
+    if kind_of(file) or name.suffix in _CHECKSUMS or not store.info(file).size:
+        return kind_of(file)
+    is_parquet = _is_parquet(file)
+    if is_parquet and not any(suffix in KINDS for suffix in name.suffixes) and name.suffix not in (".tmp", ".bak"):
+        return "parquet"
+    is_numbered = not name.suffix and any(map(str.isdigit, name.name))
+    if is_parquet or is_numbered or any(suffix in KINDS for suffix in name.suffixes):
+        raise OptionError(f"{file} may be a part of the table, but its ending does not say; rename it, or move it away")
+    return None
+
+
+def locate(path: PathLike) -> Dataset:
+    """Expand a file, folder or glob, on a disk or in an object store."""
+    given, whole = os.fspath(path), store.absolute(path)
+    known = f"the known endings are {', '.join(KINDS)}"
+    if store.info(whole).is_file:
+        if (kind := kind_of(whole) or ("parquet" if _is_parquet(whole) else None)) is None:
+            raise OptionError(f"{given}: the file ending does not say what this is; {known}")
+        return Dataset(kind, [whole])
+
+    folder = whole if given and store.is_folder(whole) else None
+    found = _walk(whole) if folder else _expand(whole if is_url(whole) else os.path.expanduser(given))
+    files = sorted(set(map(store.absolute, found)), key=_by_number)
+    if not files and not folder:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
-    nested = (_tables_in(Path(match)) if os.path.isdir(match) else [match] for match in matches)
-    files = list(dict.fromkeys(file for group in nested for file in group))
-    kinds = {kind_of(file): file for file in files}
-    if not kinds or None in kinds:
-        what = f"{kinds[None]}: the file ending does not say what this is" if kinds else f"{given} holds no tables"
-        raise OptionError(f"{what}; the known endings are {', '.join(KINDS)}")
-    if len(kinds) > 1:
-        first, second, *_ = kinds.values()
-        pattern = local / f"*{PurePath(first).suffix}" if local.is_dir() else f"*{PurePath(first).suffix}"
-        raise OptionError(f"{given} mixes kinds of file ({first}, {second}); choose one with a glob like '{pattern}'")
-    return Source(next(kind for kind in kinds if kind), files, local if local.is_dir() else None)
+    _refuse_managed(given, files)
+    stale = set[str]().union(*map(_stale, {os.path.dirname(file) for file in files if not is_url(file)}))
+    kinds = {file: kind for file in files if file not in stale and (kind := _part_kind(file))}
+    examples = {kind: file for file, kind in kinds.items()}
+    if not kinds:
+        raise OptionError(f"{given} holds no tables; {known}")
+    if len(examples) > 1:
+        first, second, *_ = examples.values()
+        choice = f"{given.rstrip('/')}/" * bool(folder) + f"*{PurePath(first).suffix}"
+        raise OptionError(f"{given} mixes kinds of file ({first}, {second}); choose one with a glob like '{choice}'")
+    return Dataset(next(iter(examples)), list(kinds), folder)
 
 
-def partition_values(files: Sequence[str], folder: PathLike | None) -> pl.DataFrame:
-    """Return a row per file, and a column per `key=value` folder below `folder`.
+def check_outside(out: PathLike, path: PathLike) -> None:
+    """Refuse an output that the next run would read as more of its input."""
+
+    def parts(name: PathLike) -> list[str]:
+        return (store.absolute(name) if is_url(name) else Path(name).expanduser().resolve().as_posix()).split("/")
+
+    ours, theirs, whole = parts(out), parts(path), store.absolute(path)
+    if store.is_folder(whole):
+        is_inside = ours[: len(theirs)] == theirs and not any(map(_is_hidden, ours[len(theirs) :]))
+    else:
+        is_inside = not store.info(whole).is_file and _matches(ours, theirs)
+    if is_inside:
+        raise OptionError(f"{out} lies within the input {path}, so the next run would read it too; write it elsewhere")
+
+
+def partition_values(files: Sequence[str], folder: PathLike | None, stored: Collection[str]) -> pl.DataFrame:
+    """Return a row per file, and a column per `key=value` folder below `folder` that the files do not store.
 
     A column holds integers if that changes no value, and text otherwise: "007" stays as it is.
     """
     if folder is None:
         return pl.DataFrame()
     splits = [[part.partition("=") for part in PurePath(file).parent.relative_to(folder).parts] for file in files]
-    found = [{key: unquote(text) for key, sign, text in parts if sign} for parts in splits]
+    found = [{key: unquote(text) for key, sign, text in parts if sign and key not in stored} for parts in splits]
     columns = []
     for key in dict.fromkeys(key for own in found for key in own):
         texts = pl.Series(key, [own.get(key) for own in found], pl.String).replace("__HIVE_DEFAULT_PARTITION__", None)

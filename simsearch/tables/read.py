@@ -1,141 +1,161 @@
-"""`scan`: any accepted file as a lazy frame."""
+"""Any accepted file, folder or glob as one table."""
 
+import os
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import polars as pl
 import pyarrow as pa
 
-from simsearch.errors import StorageError
+from simsearch.errors import Option, OptionError, StorageError
 from simsearch.options import whole_number
-from simsearch.tables.batches import Batches, reading
-from simsearch.tables.columns import column, find_column, stored_vector_columns, text_vector_columns, with_vectors
-from simsearch.tables.delimited import open_delimited
-from simsearch.tables.jsonl import open_jsonl
-from simsearch.tables.matrices import open_fvecs, open_npy
-from simsearch.tables.paths import Kind, PathLike, is_url, locate, partition_values
-from simsearch.tables.shards import widen, widened
-from simsearch.tables.text import check_encoding
+from simsearch.tables import matrices
+from simsearch.tables.blocks import Table, column_list, frame_of
+from simsearch.tables.delimited import open_delimited, open_word_vectors
+from simsearch.tables.jsonl import open_json
+from simsearch.tables.keys import widen, widened
+from simsearch.tables.parquet import ParquetTable, uuid_text
+from simsearch.tables.parsing import Packed, check_packed
+from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
+from simsearch.tables.source import Batches, Source
+from simsearch.tables.store import PathLike, is_url, reading
 
-Opened: TypeAlias = pl.LazyFrame | Batches
+BATCH_BYTES = 17 << 20  # just over the row groups that jobs write, which Polars then reads whole
+_STORES = ("s3://", "gs://", "gcs://", "abfs://", "abfss://", "hdfs://", "file://")  # which PyArrow can list
+_FORMATS = {"parquet": "Parquet", "ipc": "Arrow IPC", "json": "JSON", "csv": "CSV", "tsv": "TSV"}
 
-_SAMPLE_ROWS = 100
 
-
-def _open_ipc(file: str) -> Opened:
+def _open_ipc(file: str) -> Batches:
     """Read either of Arrow's layouts: the file, or the stream that Hugging Face datasets keep."""
-    with open(file, "rb") as stream:
-        if stream.read(6) == b"ARROW1":
-            return pl.scan_ipc(file, glob=False, hive_partitioning=False)
 
-    def read() -> Iterator[pl.DataFrame]:
-        with reading(file, "Arrow IPC"), pa.OSFile(file) as source:
-            yield from map(pl.DataFrame, pa.ipc.open_stream(source))
-
-    with pa.OSFile(file) as source:
-        return Batches(pl.DataFrame(pa.ipc.open_stream(source).schema.empty_table()).schema, read)
-
-
-def _open_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> Opened:
-    table: Opened
-    with reading(file, {"parquet": "Parquet", "ipc": "Arrow IPC"}.get(kind, f"a .{kind} file")):
-        match kind:
-            case "parquet":
-                table = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-            case "ipc":
-                table = _open_ipc(file)
-            case "jsonl":
-                table = open_jsonl(file, encoding)
-            case "csv" | "tsv":
-                table = open_delimited(file, "," if kind == "csv" else "\t", encoding, skip_rows)
-            case "npy":
-                table = open_npy(file)
-            case "fvecs":
-                table = open_fvecs(file)
-        table.collect_schema()
-    return table
-
-
-def _combine(tables: dict[str, Opened], kind: Kind, folder: Path | None) -> Opened:
-    schemas = {file: table.collect_schema() for file, table in tables.items()}
-    stored = next(iter(schemas.values()))
-    for file, schema in schemas.items():
-        stored = widened(stored, file, schema, same_names=kind != "jsonl")
-    keys = [key for key in partition_values(list(tables), folder) if key.name not in stored]
-    if not keys and len(tables) == 1:
-        return next(iter(tables.values()))
-    if not keys and kind == "parquet" and all(schema == stored for schema in schemas.values()):
-        return pl.scan_parquet(list(tables), glob=False, hive_partitioning=False)
-
-    def conform(frame: pl.LazyFrame, place: int, file: str) -> pl.LazyFrame:
-        frame = frame.with_columns(
-            column(name).map_batches(partial(widen, file, stored[name]), stored[name], is_elementwise=True)
-            for name, dtype in schemas[file].items()
-            if dtype != stored[name]
+    def reader(source: pa.NativeFile) -> pa.RecordBatchReader:
+        if source.read_at(6, 0) != b"ARROW1":
+            source.seek(0)
+            return pa.ipc.open_stream(source)
+        batches = pa.ipc.open_file(source)
+        return pa.RecordBatchReader.from_batches(
+            batches.schema, map(batches.get_batch, range(batches.num_record_batches))
         )
-        frame = pl.concat([stored.to_frame().lazy(), frame], how="diagonal")
-        return frame.with_columns(pl.lit(key[place], key.dtype).alias(key.name) for key in keys)
 
-    def read() -> Iterator[pl.DataFrame]:
-        for place, (file, table) in enumerate(readers.items()):
-            yield from (conform(batch.lazy(), place, file).collect() for batch in table.read())
+    def as_frame(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
+        columns = zip(pl.DataFrame(batch), batch.schema.types, strict=True)
+        return frame_of(uuid_text(column) if dtype == pa.uuid() else column for column, dtype in columns)
 
-    readers = {file: table for file, table in tables.items() if isinstance(table, Batches)}
-    if len(readers) < len(tables):
-        return pl.concat(conform(table.lazy(), place, file) for place, (file, table) in enumerate(tables.items()))
-    return Batches(pl.Schema(stored | {key.name: key.dtype for key in keys}), read)
+    def read(_numbered: bool) -> Iterator[pl.DataFrame]:
+        with reading(file, "Arrow IPC"), pa.OSFile(file) as source:
+            yield from map(as_frame, reader(source))
+
+    try:
+        with pa.OSFile(file) as source:
+            return Batches(as_frame(reader(source).schema.empty_table()).schema, read)
+    except pa.ArrowNotImplementedError:  # such as Polars' Int128
+        query = pl.scan_ipc(file, glob=False)
+        return Batches(query.collect_schema(), lambda _numbered: iter(query.collect_batches()))
 
 
-def open_table(path: PathLike, *, encoding: str = "utf-8", skip_rows: int | None = None) -> Opened:
-    """Open what `scan` does, and convert nothing."""
-    encoding = check_encoding(encoding)
+def _open_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> Batches:
+    with reading(file, _FORMATS.get(kind, f"a {Path(file).suffix} file")):
+        match kind:
+            case "csv" | "tsv":
+                return open_delimited(file, "," if kind == "csv" else "\t", encoding, skip_rows)
+            case "vec":
+                return open_word_vectors(file, encoding)
+            case "json":
+                return open_json(file, encoding)
+            case "npy":
+                return matrices.open_npy(file)
+            case "npz":
+                return matrices.open_npz(file)
+            case "safetensors":
+                return matrices.open_safetensors(file)
+            case "vecs":
+                return matrices.open_vecs(file)
+            case "bin":
+                return matrices.open_bin(file)
+        return _open_ipc(file)
+
+
+def _open_files(dataset: Dataset, encoding: str, skip_rows: int | None) -> Batches:
+    opened = {file: _open_file(file, dataset.kind, encoding, skip_rows) for file in dataset.files}
+    parts = {file: part for file, part in opened.items() if part.schema}  # Spark leaves empty ones
+    if not parts:
+        raise StorageError(f"{dataset.files[0]} is empty{' below the lines skipped' if skip_rows else ''}")
+    stored = next(iter(parts.values())).schema
+    for file, part in parts.items():
+        stored = widened(stored, file, part.schema, same_names=dataset.kind != "json")
+    keys = partition_values(list(parts), dataset.folder, stored)
+
+    def read(numbered: bool) -> Iterator[pl.DataFrame]:
+        for place, (file, part) in enumerate(parts.items()):
+            for batch in part.read(numbered):
+                columns = [
+                    widen(file, dtype, batch[name]) if name in batch else pl.Series(name, dtype=dtype).clear(len(batch))
+                    for name, dtype in stored.items()
+                ]
+                yield frame_of([*columns, *(key.new_from_index(place, len(batch)) for key in keys)])
+
+    return Batches(pl.Schema(stored | keys.schema), read)
+
+
+def open_path(
+    path: PathLike, *, encoding: str = "utf-8", skip_rows: int | None = None, packed: Packed | None = None
+) -> Source:
+    """Open what `scan` does, and convert nothing yet."""
+    given = os.fspath(path)
+    check_packed(packed)
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise OptionError(Option("encoding"), f" {encoding!r} is not known; try utf-8, utf-16 or cp1252") from None
     if skip_rows is not None:
         skip_rows = whole_number("skip_rows", skip_rows, least=0)
-    kind, files, folder = locate(path)
-    if is_url(path):
-        return pl.scan_parquet(files[0]) if kind == "parquet" else pl.scan_ipc(files[0])
-    opened = {file: _open_file(file, kind, encoding, skip_rows) for file in files}
-    filled = {file: table for file, table in opened.items() if table.collect_schema()}  # Spark leaves empty parts
-    if not filled:
-        raise StorageError(f"{files[0]} is empty{' below the lines skipped' if skip_rows else ''}")
-    return _combine(filled, kind, folder)
-
-
-def find_vector_columns(table: Opened) -> list[str]:
-    """Return the columns that hold vectors in any form, judging text by its first rows."""
-    schema = table.collect_schema()
-    stored, sample = stored_vector_columns(schema), pl.DataFrame()
-    if isinstance(table, Batches) and pl.String in schema.dtypes():
-        sample = next(filter(len, table.read()), sample).head(_SAMPLE_ROWS)
-    elif pl.String in schema.dtypes():
-        sample = table.lazy().select(pl.selectors.by_dtype(pl.String)).head(_SAMPLE_ROWS).collect()
-    fractional, whole = text_vector_columns(sample)
-    found = stored + fractional or whole  # lists of whole numbers tend to be tags or token ids
-    return [name for name in schema if name in found]
+    kind = kind_of(given.partition("?")[0]) or "parquet"
+    if is_url(given) and (kind != "parquet" or not given.startswith(_STORES)):
+        if kind not in ("parquet", "ipc"):
+            raise OptionError(f"{given}: only Parquet and Arrow IPC are read from a URL; download the file first")
+        with reading(given, _FORMATS[kind]):
+            return Source((pl.scan_ipc if kind == "ipc" else pl.scan_parquet)(given), path=given, packed=packed)
+    dataset = locate(path)
+    origin: Table | Batches
+    if dataset.kind == "parquet":
+        origin = ParquetTable(dataset.files, visit_bytes=BATCH_BYTES, root=dataset.folder)
+    else:
+        origin = _open_files(dataset, encoding, skip_rows)
+    return Source(origin, path=given, kind=dataset.kind, packed=packed)
 
 
 def scan(
-    path: PathLike, *, vectors: str | Sequence[str] | None = None, encoding: str = "utf-8", skip_rows: int | None = None
+    path: PathLike,
+    *,
+    vectors: str | Sequence[str] | None = None,
+    packed: Packed | None = None,
+    encoding: str = "utf-8",
+    skip_rows: int | None = None,
 ) -> pl.LazyFrame:
-    """Read a file, folder or glob lazily: Parquet, Arrow IPC, JSON Lines, CSV, TSV, .npy or .fvecs, by file ending.
+    """Read a file, a folder or a glob as a lazy frame.
 
-    `vectors` names the columns to convert as `.sim.parse()` does, in any letter case. By default they are Spark's
-    vector structs and the text columns that look like vectors. Every other cell of a CSV file stays text, as typed.
-    A matrix file has the one column "vector". `encoding` is that of a text file, and `skip_rows` the number of lines
-    above a CSV file's header, which is otherwise worked out.
+    The file ending says what a file is: Parquet, Arrow IPC, JSON, CSV, TSV, or a matrix such as .npy or .fvecs, which
+    has the one column "vector". Every cell of a CSV file that is no vector stays text, as it was typed.
 
-    >>> path = getfixture("tmp_path") / "items.csv"
-    >>> _ = path.write_text("id;emb\\n007;[1.5, 2]\\n")
-    >>> scan(path).collect().rows()
-    [('007', [1.5, 2.0])]
+    Args:
+        path: A file, a folder or a glob. Parquet and Arrow IPC may also be named by a URL.
+        vectors: The columns to convert as `.sim.parse()` does, in any letter case. A dotted path such as
+            "_source.emb" adds a column of that name. By default, whichever columns look like vectors are converted.
+        packed: How bytes, base64 or integers encode the vectors, as in `.sim.parse()`. By default they are not decoded.
+        encoding: That of a text file. The default is UTF-8, with or without a byte-order mark.
+        skip_rows: The number of lines above a CSV file's header. By default it is worked out.
+
+    Returns:
+        A lazy frame with the rows of all the files, in the order of their names.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> path = Path(getfixture("tmp_path"), "items.csv")
+        >>> _ = path.write_text("id;emb\\n007;[1.5, 2]\\n")
+        >>> scan(path).collect().rows()
+        [('007', [1.5, 2.0])]
     """
-    table = open_table(path, encoding=encoding, skip_rows=skip_rows)
-    if vectors is None:
-        names = find_vector_columns(table)
-    else:
-        names = [
-            find_column(name, table.collect_schema()) for name in ([vectors] if isinstance(vectors, str) else vectors)
-        ]
-    return table.lazy(names) if isinstance(table, Batches) else with_vectors(table, names)
+    source = open_path(path, encoding=encoding, skip_rows=skip_rows, packed=packed)
+    found = source.find_vectors() if vectors is None else list(map(source.vectors, column_list("vectors", vectors)))
+    source.numbered = len(source.stored) > 1 or bool(found)  # a lone column of ids needs no row numbers
+    return source.lazy()

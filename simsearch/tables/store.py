@@ -1,15 +1,31 @@
 """Files on a disk or in an object store, named by a path or a URL."""
 
+import codecs
+import io
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeAlias
+from zipfile import BadZipFile
 
 import pyarrow as pa
+from polars.exceptions import PanicException, PolarsError
 from pyarrow import fs
 
 from simsearch.atomic import replacing
-from simsearch.tables.paths import PathLike, is_url
+from simsearch.errors import LimitError, Option, SimsearchError, StorageError
+from simsearch.progress import progress
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+MOST_ROW_BYTES = 8 << 20
+
+
+def is_url(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
 
 
 def absolute(path: PathLike) -> str:
@@ -30,7 +46,7 @@ def _bucket(url: str, settings: tuple[tuple[str, str], ...]) -> tuple[fs.FileSys
     return system, root.rstrip("/")
 
 
-def locate(path: str) -> tuple[fs.FileSystem, str]:
+def _system(path: str) -> tuple[fs.FileSystem, str]:
     """Return the file system that holds `path`, and its name there."""
     if not is_url(path):
         return fs.LocalFileSystem(), path
@@ -41,8 +57,12 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
 
 
 def info(path: str) -> fs.FileInfo:
-    system, name = locate(path)
+    system, name = _system(path)
     return system.get_file_info(name)
+
+
+def is_folder(path: str) -> bool:
+    return bool(info(path).type == fs.FileType.Directory)
 
 
 def stamp(path: str) -> str:
@@ -53,20 +73,69 @@ def stamp(path: str) -> str:
 
 def files_under(folder: str) -> list[str]:
     """Return the files at any depth, relative to the folder and in order of name."""
-    system, name = locate(folder)
+    system, name = _system(folder)
     found = system.get_file_info(fs.FileSelector(name, allow_not_found=True, recursive=True))
     return sorted(entry.path[len(name) :].lstrip("/") for entry in found if entry.is_file)
 
 
 def open_file(path: str) -> pa.NativeFile:
-    system, name = locate(path)
+    system, name = _system(path)
     return system.open_input_file(name)
+
+
+def first_line(error: BaseException) -> str:
+    """Return what a library says went wrong, without the advice and query plan that follow."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
+@contextmanager
+def reading(file: str, kind: str) -> Iterator[None]:
+    """Name the file in whatever a library raises about its contents."""
+    try:
+        yield
+    except (SimsearchError, MemoryError):
+        raise
+    except UnicodeError:
+        raise StorageError(
+            f"{file} is not in the expected text encoding; save it as UTF-8, or give ",
+            Option("encoding="),
+            " (cp1252, utf-16, ...)",
+        ) from None
+    except (PolarsError, PanicException, pa.ArrowException, ValueError, EOFError, OSError, BadZipFile) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, error.strerror, file) from None
+        cause = "cannot be read as" if is_url(file) else "is damaged, or is not"
+        raise StorageError(f"{file} {cause} {kind}: {first_line(error)}") from None
+
+
+def _compression(file: str) -> str | None:
+    return COMPRESSIONS.get(PurePath(file).suffix.lower())
+
+
+@contextmanager
+def open_text(file: str, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    """Open a text file, decompressed and without the byte-order mark."""
+    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    with pa.input_stream(file, compression=_compression(file)) as stream:
+        yield io.TextIOWrapper(stream, encoding, newline=newline)
+
+
+def line_blocks(file: str, encoding: str, characters: int, *, newline: str | None = None) -> Iterator[str]:
+    """Yield a text file in blocks of whole lines."""
+    size = None if _compression(file) else os.path.getsize(file)
+    with open_text(file, encoding, newline) as text, progress(f"Reading {os.path.basename(file)}", size) as advance:
+        while start := text.read(characters):
+            rest = text.readline(MOST_ROW_BYTES)
+            if len(rest) >= MOST_ROW_BYTES:
+                raise LimitError(f"{file}: a line is over the limit of {MOST_ROW_BYTES >> 20} MiB")
+            yield start + rest
+            advance(len(start) + len(rest))
 
 
 def write_bytes(path: str, content: bytes | memoryview) -> None:
     """Write a file that appears whole."""
     if is_url(path):
-        system, name = locate(path)
+        system, name = _system(path)
         with system.open_output_stream(name, compression=None) as stream:
             stream.write(content)
     else:
@@ -76,7 +145,7 @@ def write_bytes(path: str, content: bytes | memoryview) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    system, name = locate(folder)
+    system, name = _system(folder)
     with suppress(FileNotFoundError):
         if is_url(folder):  # `delete_dir` would leave an empty object behind, to stand for the parent
             for file in files_under(folder):

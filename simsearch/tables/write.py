@@ -8,18 +8,21 @@ from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from queue import Full, Queue
+from typing import Any
 
 import polars as pl
 
 from simsearch.atomic import replacing
-from simsearch.errors import OptionError, SchemaError
-from simsearch.tables.batches import Batches
-from simsearch.tables.formulas import without_formulas
-from simsearch.tables.inputs import holds_vectors
-from simsearch.tables.paths import KINDS, Kind, PathLike, is_url, kind_of
-from simsearch.tables.spelling import as_flat_types, as_json_types
+from simsearch.errors import DataError, OptionError, SchemaError
+from simsearch.tables.cells import without_formulas
+from simsearch.tables.columns import column
+from simsearch.tables.parsing import holds_vectors
+from simsearch.tables.paths import Kind, kind_of
+from simsearch.tables.source import lazy_batches
+from simsearch.tables.store import PathLike, is_url
 
-_ENDINGS = [ending for ending, kind in KINDS.items() if kind not in ("npy", "fvecs") and ending != ".arrows"]
+_ENDINGS = [".parquet", ".pq", ".arrow", ".ipc", ".feather", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"]
+_SCRATCH_GROUP_BYTES = 16 << 20
 _GROUP_NUMBERS = 2 << 20
 _USUAL_WIDTH = 512
 
@@ -55,6 +58,58 @@ def _group_rows(schema: pl.Schema) -> int:
     return min(max(_GROUP_NUMBERS // max(1, sum(widths)), 256), 1 << 17)
 
 
+def _json_ready(values: pl.Expr, dtype: Any) -> pl.Expr | None:
+    """Return what to write in place of these values, or None if they can stay."""
+    if isinstance(dtype, pl.BaseExtension):
+        inner = _json_ready(stored := values.ext.storage(), dtype.ext_storage())
+        return stored if inner is None else inner
+    if isinstance(dtype, pl.List | pl.Array):
+        inner = _json_ready(pl.element(), dtype.inner)
+        return None if inner is None else values.cast(pl.List(dtype.inner)).list.eval(inner)
+    if isinstance(dtype, pl.Map):
+        inner = _json_ready(values.map.entries(), pl.List(pl.Struct({"key": dtype.key, "value": dtype.value})))
+        return None if inner is None else inner.list.to_map()
+    if isinstance(dtype, pl.Struct):
+        fields = [_json_ready(pl.field(field.name), field.dtype) for field in dtype.fields]
+        changed = [field for field in fields if field is not None]
+        return values.struct.with_fields(changed) if changed else None
+    return values.bin.encode("base64") if dtype == pl.Binary else None
+
+
+def as_json_types(frame: pl.DataFrame) -> pl.DataFrame:
+    """Unwrap extension types, and spell bytes in base64."""
+    columns = [_json_ready(column(name), dtype) for name, dtype in frame.schema.items()]
+    return frame.with_columns(values for values in columns if values is not None)
+
+
+def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Spell vectors and other nested values as JSON, and durations as ISO 8601."""
+    schema = frame.collect_schema()
+
+    def as_json(name: str) -> pl.Expr:
+        wrapped = pl.struct(column(name).alias("v")).struct.json_encode()
+        return pl.when(column(name).is_not_null()).then(wrapped.str.slice(len('{"v":')).str.head(-1)).alias(name)
+
+    return frame.with_columns(
+        *(as_json(name) for name, dtype in schema.items() if dtype.is_nested()),
+        *(column(name).dt.to_string() for name, dtype in schema.items() if dtype == pl.Duration),
+    )
+
+
+def for_json(frame: pl.DataFrame) -> pl.DataFrame:
+    """Spell the types that JSON lacks, and refuse an infinity, which would become null."""
+
+    def check(name: str, values: pl.Series) -> None:
+        if values.dtype.is_float() and values.is_infinite().any():
+            raise DataError(f"column {name!r} holds an infinity, which JSON cannot; write .parquet, .arrow or .csv")
+        for field in values.struct.unnest() if isinstance(values.dtype, pl.Struct) else ():
+            check(name, field.alias(""))
+
+    for values in frame:
+        check(values.name, values.alias(""))
+    return as_json_types(frame)
+
+
 def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
     target, schema = os.fspath(path), frame.collect_schema()
     if kind == "parquet":
@@ -62,10 +117,11 @@ def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
         frame.sink_parquet(target, row_group_size=_group_rows(schema), compression="snappy" if has_vectors else "zstd")
     elif kind == "ipc":
         frame.sink_ipc(target, record_batch_size=_group_rows(schema), compat_level=pl.CompatLevel.oldest())
-    elif kind == "jsonl":
+    elif kind == "json":
         frame.sink_ndjson(target)
     else:
-        as_flat_types(frame).sink_csv(target, separator="," if kind == "csv" else "\t")
+        null = '""' if len(schema) == 1 else ""  # an empty line would not count as a row
+        _as_flat_types(frame).sink_csv(target, separator="," if kind == "csv" else "\t", null_value=null)
 
 
 def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -> None:
@@ -75,7 +131,7 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
         raise SchemaError("there are no batches to write; give at least one, which may be empty")
     waiting: Queue[pl.DataFrame | CancelledError | None] = Queue(maxsize=1)
 
-    def receive() -> Iterator[pl.DataFrame]:
+    def receive(_columns: object) -> Iterator[pl.DataFrame]:
         while (batch := waiting.get()) is not None:
             if isinstance(batch, CancelledError):
                 raise batch
@@ -87,7 +143,7 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
                 return waiting.put(batch, timeout=0.05)
 
     with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(_sink, Batches(first.schema, receive).lazy(), path, kind)
+        writing = thread.submit(_sink, lazy_batches(first.schema, receive), path, kind)
         try:
             for batch in chain([first], batches):
                 if batch.schema != first.schema:
@@ -110,10 +166,18 @@ def write(batches: Iterable[pl.DataFrame], path: PathLike) -> None:
     it was.
     """
     kind = check_output(path)
-    if kind == "jsonl":
-        batches = map(as_json_types, batches)
+    if kind == "json":
+        batches = map(for_json, batches)
     elif kind in ("csv", "tsv"):
         batches = without_formulas(map(as_json_types, batches), os.fspath(path))
     # An object store shows an upload only once it is complete.
     with nullcontext(path) if is_url(path) else replacing(path) as aside:
         _sink_batches(iter(batches), aside, kind)
+
+
+def write_scratch(frame: pl.DataFrame, path: str, group_bytes: int, *, statistics: bool = False) -> None:
+    """Write rows that only this attempt will read back."""
+    group_rows = max(1, min(group_bytes, _SCRATCH_GROUP_BYTES) * frame.height // max(1, int(frame.estimated_size())))
+    frame.write_parquet(
+        path, compression="uncompressed", row_group_size=group_rows, statistics=statistics, mkdir=not is_url(path)
+    )

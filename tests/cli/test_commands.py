@@ -10,8 +10,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
-from simsearch.cli import inputs, show
+from simsearch.cli import show
 from simsearch.cli.app import execute
+from simsearch.tables import read
 
 approx = pytest.approx
 
@@ -33,7 +34,8 @@ approx = pytest.approx
 )
 def test_score(cli, options, scores):
     result = cli(f"score pairs.csv {options} -o out.parquet")
-    assert result == (0, "", f"3 rows in, 3 rows out, {scores.count(None)} undefined\n")
+    used = "a" if "[" in options else "a, b"
+    assert result == (0, "", f"3 rows in, 3 rows out, {scores.count(None)} undefined (using {used})\n")
     scored = pl.read_parquet("out.parquet")
     assert scored["score"].to_list() == approx(scores)
     assert scored[:, :3].rows() == [("007", "1.10", "TRUE"), ("7", "9", "false"), ("8", "10", None)]
@@ -49,7 +51,7 @@ def test_score_may_replace_its_input(cli):
 
 @pytest.mark.parametrize("as_text", [False, True])
 def test_score_goes_through_a_dataset_in_blocks_and_names_a_late_row(cli, monkeypatch, as_text):
-    monkeypatch.setattr(inputs, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(read, "BATCH_BYTES", 2000)
     a, b = np.random.default_rng(0).normal(size=(2, 600, 5))
     table = pl.DataFrame({"a": list(map(json.dumps, a.tolist())) if as_text else a.tolist(), "b": b})
     Path("parts").mkdir()
@@ -65,14 +67,14 @@ def test_score_goes_through_a_dataset_in_blocks_and_names_a_late_row(cli, monkey
 
 def test_a_table_without_rows_gives_one(cli):
     Path("none.csv").write_text("id,a,b\n")
-    assert cli("score none.csv --a a --b b -o out.csv").err == "0 rows in, 0 rows out, 0 undefined\n"
+    assert cli("score none.csv --a a --b b -o out.csv").err == "0 rows in, 0 rows out, 0 undefined (using a, b)\n"
     assert Path("out.csv").read_text() == "id,a,b,score\n"
 
 
 def test_a_pipe_is_quiet_unless_rows_were_undefined(cli):
     assert cli("score pairs.csv --measure dot").err == ""
-    assert cli("score pairs.csv --measure dot -v").err == "3 rows in, 3 rows out, 0 undefined\n"
-    assert cli("score pairs.csv").err == "3 rows in, 3 rows out, 1 undefined\n"
+    assert cli("score pairs.csv --measure dot -v").err == "3 rows in, 3 rows out, 0 undefined (using a, b)\n"
+    assert cli("score pairs.csv").err == "3 rows in, 3 rows out, 1 undefined (using a, b)\n"
     assert cli("score pairs.csv -q -o out.csv").err == ""
 
 
@@ -84,7 +86,7 @@ def test_standard_input(cli, monkeypatch):
 @pytest.fixture
 def indexed(cli):
     result = cli("index build products.parquet --id SKU -o products.index")
-    assert result.err == "5 rows in, 5 rows in the index, 1 undefined\n"
+    assert result.err == "5 rows in, 5 rows in the index, 1 undefined (using emb)\n"
 
 
 @pytest.mark.usefixtures("indexed")
@@ -116,7 +118,7 @@ class TestIndex:
         Path("new.csv").write_text('EMB,Price,Shop,SKU\n"[0, 1]",1.50,30,1\n"[1, 1]",,30,6\n')
         Path("gone.csv").write_text("Sku\n5\n99\n")
         result = cli("index update products.index new.csv --remove gone.csv")
-        assert result.err == "2 + 2 rows in, 1 removed, 5 rows in the index, 0 undefined\n"
+        assert result.err == "2 + 2 rows in, 1 removed, 5 rows in the index, 0 undefined (using EMB)\n"
         assert ss.Index.load("products.index").to_frame(vectors=False).rows()[3:] == [(1, 30, 1.5), (6, 30, None)]
         [facts] = cli("index info products.index").rows
         assert facts.items() >= {"rows": 5, "width": 2, "metric": "cosine", "id": "sku", "undefined_rows": 0}.items()
@@ -157,7 +159,7 @@ def test_join(cli):
     result = cli("join products.parquet products.parquet -k 2 --how left --suffix _2 --memory 64MB -o out.arrow")
     products = pl.read_parquet("products.parquet")
     assert_frame_equal(pl.read_ipc("out.arrow"), ss.join(products, products, k=2, how="left", suffix="_2"))
-    assert result.err == "5 + 5 rows in, 9 rows out, 2 undefined\n"
+    assert result.err == "5 + 5 rows in, 9 rows out, 2 undefined (using emb + emb)\n"
     assert cli("join queries.csv products.parquet --by shop -k 1").column("sku_right") == [1, 4]
     assert cli("join products.parquet queries.csv --how anti --threshold 0.9").column("sku") == [2, 4, 5]
 
@@ -233,7 +235,7 @@ def test_csv_output_holds_no_formula_and_ids_come_back_as_given(cli, line):
 
 
 def test_a_late_mistake_in_a_pipe_fails_the_next_command_too(cli, monkeypatch):
-    monkeypatch.setattr(inputs, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(read, "BATCH_BYTES", 200)
     monkeypatch.setattr(show, "HELD_BYTES", 200)
     pl.DataFrame({"a": [[1.0, 2.0]] * 100 + [[1.0]]}).write_parquet("late.parquet")
     first = cli("score late.parquet --b [1,2]")

@@ -22,13 +22,13 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["rows", "rows/*.parquet", "rows/00.parquet"])
-def test_a_plain_scan_is_read_in_place_and_any_other_query_is_copied(path, tmp_path):
+def test_parquet_is_read_in_place_and_a_query_is_copied(path, tmp_path):
     brute.given("folder", FRAME, tmp_path, "rows")
-    for query, is_copied in ((pl.scan_parquet(path), False), (pl.scan_parquet(path, n_rows=40), True)):
+    for data, is_copied in ((path, False), (pl.scan_parquet(path), True)):
         with Job("test", memory=2000, work_dir=f"work-{is_copied}") as job:
-            table = open_table(job, query, None)
+            table = open_table(job, data, None)
             assert os.path.exists(f"work-{is_copied}") == is_copied
-            assert_frame_equal(table.read(FRAME.columns), query.collect())
+            assert_frame_equal(table.read(FRAME.columns), pl.read_parquet(path))
 
 
 def test_a_query_is_run_only_once():

@@ -38,7 +38,7 @@ def test_a_csv_cell_takes_back_its_type(tmp_path, value, dtype):
     [
         ("007", pl.Int64()),
         ("300", pl.Int8()),
-        ("1,5", pl.Float64()),
+        ("1,500", pl.Float64()),
         ("2", pl.Boolean()),
         ("1/2/24", pl.Date()),
         ("1.115", pl.Decimal(5, 2)),

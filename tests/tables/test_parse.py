@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simsearch as ss
-from simsearch.expr.exported import read_cell
-from simsearch.expr.parse import MOST_CELL_BYTES, _plain_cells
-from simsearch.search.rows import MOST_WIDTH
+from simsearch.tables.exported import MOST_WIDTH, read_cell
+from simsearch.tables.parsing import MOST_CELL_BYTES, Parser
 
 NAN, INF = math.nan, math.inf
 SPARK = pl.Struct({"type": pl.Int8, "size": pl.Int32, "indices": pl.List(pl.Int32), "values": pl.List(pl.Float64)})
@@ -160,7 +159,9 @@ def test_damaged_cells_give_the_reference_reading_or_its_error():
     assert spelt(parsed(list(good)).to_list()) == spelt(good.values())
     assert len(good) > 1000
 
-    assert _plain_cells(pl.Series(bad)).list.len().max() == 0  # so each goes on to the reference, which refuses it
+    for cell in bad[::20]:
+        with pytest.raises(ss.SimsearchError):
+            Parser()(pl.Series([cell]))
 
     for cell, vector in good.items():  # JSON is an independent judge of its own part of the grammar
         try:

@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import simsearch as ss
-from simsearch.tables import delimited, jsonl
+from simsearch.tables import dialect, jsonl, store
 from simsearch.tables.write import write
 
 ROWS = [
@@ -209,7 +209,8 @@ def test_only_columns_that_look_like_vectors_are_converted(tmp_path):
 
 
 def test_a_long_csv_file_streams_and_takes_filters(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MOST_ROW_BYTES", 1000)
+    monkeypatch.setattr(store, "MOST_ROW_BYTES", 1000)
+    monkeypatch.setattr(dialect, "_BLOCK_CHARACTERS", 100)
     (path := tmp_path / "long.csv").write_text("id,emb\n" + "".join(f'{row},"[{row}.5,\n1]"\n' for row in range(900)))
     frame = ss.scan(path)
     assert frame.collect()["emb"].list.first().to_list() == [row + 0.5 for row in range(900)]
@@ -239,11 +240,12 @@ def test_json_lines_are_typed_from_every_line(tmp_path, monkeypatch):
 
 def test_json_that_is_not_lines_of_like_objects(tmp_path, monkeypatch):
     with pytest.raises(ss.StorageError, match="line 1 is not one JSON object"):
-        read(tmp_path, '[{"emb": [1]}]', "a.json")
+        read(tmp_path, '[{"emb": [1]}]', "a.jsonl")
     with pytest.raises(ss.SchemaError, match="one type"):
         read(tmp_path, '{"emb": [1]}\n{"emb": 3}', "a.jsonl")
-    monkeypatch.setattr(jsonl, "MOST_ROW_BYTES", 1000)
-    with pytest.raises(ss.LimitError, match="line 2"):
+    monkeypatch.setattr(store, "MOST_ROW_BYTES", 1000)
+    monkeypatch.setattr(jsonl, "_BLOCK_CHARACTERS", 100)
+    with pytest.raises(ss.LimitError, match="over the limit"):
         read(tmp_path, '{"a": 1}\n{"a": "' + "x" * 2000 + '"}', "a.jsonl")
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from simsearch.errors import DataError, LimitError
+from simsearch.errors import DataError, LimitError, Option
 from simsearch.kernels.jit import Array
-from simsearch.search.rows import MOST_WIDTH
 
+MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
 _SPARK_FIELDS = {"type", "size", "indices", "values"}
 _SPARK_SPARSE, SPARK_DENSE = 0, 1
 
@@ -23,6 +23,12 @@ _POSTGRES_BOUNDS = re.compile(r"\[-?\d++:-?\d++\]=(\{.*\})", _FLAGS)
 _SPARK_SPARSE_TEXT = re.compile(r"\(\s*+(\d{1,18}),\s*+\[([^][]*+)\],\s*+\[([^][]*+)\]\s*+\)", _FLAGS)
 _PGVECTOR_SPARSE = re.compile(r"\{([^{}]*+)\}/(\d{1,18})", _FLAGS)
 
+# Whole numbers that no writer of whole numbers gives: -0 or 05; 0,91,0,12 throughout; or 1,5, 2,25.
+DECIMAL_COMMAS = (
+    r"[\[{(, ]-0,[0-9]|[0-9],0[0-9]|^.(0,[1-9][0-9]*,)*0,[1-9][0-9]+(,0,[1-9][0-9]*)+.$"
+    r"|^.-?[0-9]+,[0-9]+(, -?[0-9]+,[0-9]+)+.$"
+)
+
 Numbers = list[float | None]
 
 
@@ -32,6 +38,11 @@ def has_spark_fields(names: Collection[str]) -> bool:
 
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 44 else f"{text[:24]}…{text[-16:]}")
+
+
+def is_number(cell: str) -> bool:
+    """Say whether a cell is one number, with a decimal point or comma."""
+    return bool(_NUMBER.fullmatch(cell.strip().replace(",", ".")))
 
 
 def check_width(width: int) -> None:
@@ -94,7 +105,7 @@ def _read_json_object(cell: str) -> Numbers | Array | None:
 
 
 def read_cell(text: str) -> Numbers | Array | None:
-    """Read a cell in any accepted form. This defines the forms; the kernel is a shortcut for the commonest."""
+    """Read a cell in any accepted form. This defines the forms; Polars reads the commonest a column at a time."""
     cell = text.strip()
     if cell.lower() in MISSING:
         return None
@@ -111,7 +122,7 @@ def read_cell(text: str) -> Numbers | Array | None:
     if wrapped := _CALL.fullmatch(cell) or _POSTGRES_BOUNDS.fullmatch(cell):
         cell = wrapped[1]
     if cell[0] not in "[{(":
-        raise DataError("it should be numbers in brackets, like [0.1, 0.2]")
+        raise DataError("it should be numbers in brackets, like [0.1, 0.2]; for base64, give ", Option("packed="))
     if cell[0] + cell[-1] not in ("[]", "{}", "()"):
         raise DataError("it does not end with the closing bracket; was it cut short?")
     body = cell[1:-1].strip()
@@ -119,4 +130,6 @@ def read_cell(text: str) -> Numbers | Array | None:
         body = body[1:-1]
     if "[" in body or "{" in body:
         raise DataError("it holds lists within a list, not one vector")
+    if "." not in cell and re.search(DECIMAL_COMMAS, cell):
+        raise DataError("it seems to have decimal commas; export it with decimal points, like [0.91, 0.12]")
     return _numbers(body)

@@ -179,6 +179,13 @@ def multiplying(matrices: int) -> Call:
     return columns.in_threads(lambda _part: spin(steps, np.zeros(5)), columns.THREADS, 1)
 
 
+def copying() -> Call:
+    """The time to read a column and write another, into memory that is already in use, on every core."""
+    (source,) = columns.matrices(1, ROWS, WIDTH)
+    copy = source.copy()
+    return columns.in_threads(lambda rows: np.copyto(copy[rows], source[rows]), ROWS, ROWS // columns.THREADS)
+
+
 def gathering_nothing() -> Call:
     """The least that a lazy group_by takes to hand a Python function's results to another."""
     import polars as pl
@@ -203,8 +210,10 @@ def case(work: str, columns_read: int = 0) -> Case:
         references["simsearch, plain dot product"] = partial(ours, "dot")
     if work in ("trilinear", "triplet", "bilinear"):
         references |= {f"simsearch, {dtype}": partial(ours, work, dtype=dtype) for dtype in ("float16", "int8")}
-    if work in ("bilinear", "multi-head"):
-        references["multiplying at the CPU's peak"] = partial(multiplying, 1 if work == "bilinear" else 2)
+    if products := {"bilinear": 1, "multi-head": 2, "projection": 1}.get(work):  # a projection takes two half products
+        references["multiplying at the CPU's peak"] = partial(multiplying, products)
+    if work == "normalize":
+        references["copying the memory"] = copying
     if "groups" in work:
         references["map_batches doing nothing, lazy"] = gathering_nothing
     contenders += [Contender(name, prepare, columns.unchecked, rival=False) for name, prepare in references.items()]

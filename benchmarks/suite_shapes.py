@@ -7,7 +7,7 @@ from benchmarks.suite_rowwise import Work, arrays, dataframes
 
 
 def cases() -> Iterator[Case]:
-    shapes = [(1, 768), (1_000, 768), (1_000_000, 3), (1_000_000, 100), (100_000, 768), (25_000, 3072)]
+    shapes = [(1, 768), (1_000, 768), (1_000_000, 3), (1_500_000, 50), (1_000_000, 100), (100_000, 768), (25_000, 3072)]
     plain = [Work(*shape) for shape in shapes] + [Work(100_000, 768, dtype=d) for d in ("float16", "float64", "int8")]
     for work in plain:
         yield dataframes(work, every_peer=False)

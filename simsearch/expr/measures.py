@@ -8,7 +8,15 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from simsearch.expr.plan import BatchFunction, arrow_type, elementwise, mapped, polars_dtype, with_dtypes
+from simsearch.expr.plan import (
+    BatchFunction,
+    arrow_type,
+    elementwise,
+    mapped,
+    polars_dtype,
+    sharing_threads,
+    with_dtypes,
+)
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.measures.operations import Normalize, group_means, normalize_lists
@@ -29,7 +37,7 @@ class _ScorePlanner:
             refusals[-1] = no_labels
         columns = ((name, arrow_type(name, dtype, no)) for (name, dtype), no in zip(inputs, refusals, strict=True))
         bound = BoundMeasure(self.measure, [constant or next(columns) for constant in self.constants])
-        return partial(bound.score, first_row=None), polars_dtype(bound.arrow_type)
+        return partial(sharing_threads, partial(bound.score, first_row=None)), polars_dtype(bound.arrow_type)
 
 
 def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from simsearch import parallel
 from simsearch.vectors.arrow import no_vectors
 
 # Takes one batch of each input; returns a Series or anything that exports an Arrow array.
@@ -43,6 +44,9 @@ class _RunningBatches:
         self._last_end = time.monotonic()
         self._threads.discard(threading.get_ident())
 
+    def __len__(self) -> int:
+        return len(self._threads)
+
     def wait(self) -> None:
         """Return once no batch has run for a moment, since one that ends may be followed by another."""
         deadline = time.monotonic() + _MOST_SECONDS
@@ -74,6 +78,12 @@ def _run(function: BatchFunction, columns: Sequence[pl.Series], return_dtype: ob
         if isinstance(result, pa.ChunkedArray):  # which `pl.Series` would copy into one chunk
             result = pl.from_arrow(result, schema=[columns[0].name], rechunk=False)
         return result if isinstance(result, pl.Series) else pl.Series(columns[0].name, result)
+
+
+def sharing_threads(function: BatchFunction, columns: Sequence[pl.Series]) -> object:
+    """Run a short batch on its share of the threads. More would only take turns with Polars' other batches."""
+    with parallel.thread_limit(max(1, parallel.thread_count() // len(_running))):
+        return function(columns)
 
 
 def mapped(inputs: Sequence[pl.Expr], function: BatchFunction, dtype: pl.DataType) -> pl.Expr:

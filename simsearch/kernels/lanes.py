@@ -142,6 +142,33 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
 
 
 @instruction
+def store_past_cache(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
+    """Like `store`, but without first reading the memory that it overwrites. Call `finish_stores` after the last.
+
+    The lanes must all lie within the row, and start on a cache line.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        stored, value = ir.VectorType(context.get_data_type(matrix.dtype), LANES), arguments[3]
+        value = value if matrix.dtype == types.float64 else builder.fptrunc(value, stored)
+        pointer = emit.address(context, builder, matrix, arguments[0], arguments[1:3], emit.INT64(LANES))
+        write = builder.store(value, builder.bitcast(pointer, stored.as_pointer()), align=CACHE_LINE)
+        write.set_metadata("nontemporal", builder.module.add_metadata([emit.INT32(1)]))
+
+    return types.void(matrix, types.int64, types.int64, LANES_TYPE), generate
+
+
+@instruction
+def finish_stores(typing: Any) -> Any:
+    """Make what `store_past_cache` wrote visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@instruction
 def read_ahead(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
     """Ask for the memory a little past `matrix[row, start]`, since the CPU's own guess stops at each page's end.
 

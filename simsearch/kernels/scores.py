@@ -11,8 +11,10 @@ from simsearch.kernels import rowwise
 from simsearch.kernels.bytewise import are_bytes, byte_product_lanes
 from simsearch.kernels.jit import Array, helper, kernel
 from simsearch.kernels.lanes import (
+    CACHE_LINE,
     LANES,
     add_product,
+    finish_stores,
     full,
     has_nan,
     if_less,
@@ -22,12 +24,14 @@ from simsearch.kernels.lanes import (
     read_ahead,
     root,
     store,
+    store_past_cache,
     with_lane,
 )
 from simsearch.kernels.operands import NARROW, Operand, load_down, row_of
 from simsearch.kernels.row_totals import new_sheet, put, totals
 
 DISTANCES = ("cosine", "euclidean", "manhattan")
+_OUTGROWS_CACHE_BYTES = 4 << 20
 _SHRINK = 2.0**-64  # no sum of numbers scaled by this overflows
 
 
@@ -230,6 +234,8 @@ def norm(out: Array, a: Operand) -> None:
 @kernel
 def normalize(out: Array, a: Operand) -> None:
     """Here `out` has the shape of `a`."""
+    whole_lines = out.shape[1] % LANES == 0 and out.ctypes.data % CACHE_LINE == 0
+    past_cache = whole_lines and out.nbytes >= _OUTGROWS_CACHE_BYTES
     for first in range(0, len(out), LANES):
         count = min(LANES, len(out) - first)
         factors = full(1.0) / root(_if_safe(_products(a, a, first, count)[1]))
@@ -238,8 +244,15 @@ def normalize(out: Array, a: Operand) -> None:
             if math.isnan(factor):
                 scale, scaled_norm = rowwise.scaled_norm(row, 0)
                 factor = 1.0 / scaled_norm  # a zero vector becomes 0 * inf, which is NaN
-            for start in range(0, out.shape[1], LANES):
-                store(out, first + n, start, load(row, 0, start) * full(scale) * full(factor))
+            if past_cache:
+                later = row_of(a, min(first + n + LANES, len(out) - 1))
+                for start in range(0, out.shape[1], LANES):
+                    read_ahead(later, 0, start)  # so that reading goes on while this row is written
+                    store_past_cache(out, first + n, start, load(row, 0, start) * full(scale) * full(factor))
+            else:
+                for start in range(0, out.shape[1], LANES):
+                    store(out, first + n, start, load(row, 0, start) * full(scale) * full(factor))
+    finish_stores()
 
 
 @helper

@@ -69,6 +69,15 @@ def test_each_operation_gives_its_formula(run, as_list, dtype, width):
     assert_close(vectors(grouped["a"], width), means, tolerance)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(256, np.float32), (256, np.float64), (250, np.float32)])
+def test_normalize_on_a_column_that_outgrows_the_cache(width, dtype):
+    matrix = np.random.default_rng(0).standard_normal((20_001, width), dtype)
+    matrix[17] = 0
+    found = pl.DataFrame({"a": matrix}).select(A.normalize())["a"]
+    with np.errstate(invalid="ignore"):
+        assert_close(to_numpy(found), matrix / norm(matrix.astype(np.float64))[:, None], 1e-7)
+
+
 @pytest.mark.parametrize("scale", [2.0**-1074, 2.0**-600, 2.0**600, 2.0**1021])
 def test_float64_at_its_limits(scale):
     frame = pl.DataFrame({"a": [[3 * scale, 4 * scale]] * 3})

@@ -253,30 +253,15 @@ def mine(
     left = run.read(anchors)
     right = left if corpus is None else run.read(corpus)
     options = given(
-        anchor_on=left.vectors(anchor_on or on),
-        corpus_on=right.vectors(corpus_on or on),
-        anchor_id=left.ids(anchor_id or id),
-        corpus_id=right.ids(corpus_id or id),
         anchor_label=left.column(anchor_label or label),
         corpus_label=right.column(corpus_label or label),
         anchor_text=left.column(anchor_text or text),
         corpus_text=right.column(corpus_text or text),
     )
-    if {"anchor_label", "corpus_label"} <= options.keys():
-        left.meet([options["anchor_label"]], right, [options["corpus_label"]])
     if positives is not None:
         known = run.read(positives)
-        id_names = [options[name] for name in ("anchor_id", "corpus_id") if name in options]
-        usual = id_names if len(set(id_names) & set(known.schema)) == 2 else ["anchor", "positive"]
-        names = run.columns(positive_columns or usual, known.schema) or []
-        if len(names) != 2:
-            raise OptionError("--positive-columns takes two names: the anchors' ids, then the corpus's")
-        for name, side, ids in zip(names, (left, right), ("anchor_id", "corpus_id"), strict=True):
-            if ids in options:
-                known.meet([name], side, [options[ids]])
-            else:
-                known.like(name, pl.Int64())
-        options |= {"positives": known.frame(names), "positive_columns": tuple(names)}
+        options |= given(positives=known, positive_columns=run.columns(positive_columns, known.schema))
+    options |= given(on=on, anchor_on=anchor_on, corpus_on=corpus_on, id=id, anchor_id=anchor_id, corpus_id=corpus_id)
     options |= given(n=n, output=output, details=details, min_score=min_score, max_score=max_score, margin=margin)
     options |= given(relative_margin=relative_margin, skip=skip, sample_from=sample_from, seed=seed, recall=recall)
     options |= given(copy_threshold=copy_threshold, measure=measure and open_measure(measure))

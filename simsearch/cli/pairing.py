@@ -78,16 +78,9 @@ def join(
     queries = run.read(left)
     corpus = run.read_index(right) if run.is_index(right) else run.read(right)
     left_keys, right_keys = run.columns(left_by or by, queries.schema), run.columns(right_by or by, corpus.schema)
-    if isinstance(corpus, ss.Index):
-        options = given(
-            where=run.condition(where, corpus.schema), left_on=queries.vectors(left_on or on, preferred=corpus.on)
-        )
-        queries.meet(left_keys or [], corpus.schema, right_keys or [])
-    elif where is not None:
+    if where is not None and not run.is_index(right):
         raise OptionError("--where filters an index; build one from the right side with `simsearch index build`")
-    else:
-        options = given(left_on=queries.vectors(left_on or on), right_on=corpus.vectors(right_on or on))
-        queries.meet(left_keys or [], corpus, right_keys or [])
+    options = given(left_on=left_on or on, right_on=right_on or on, where=run.condition(where, corpus.schema))
     options |= given(left_by=left_keys, right_by=right_keys, measure=_measure(measure), max_pairs=max_pairs)
     options |= given(k=k, threshold=threshold, how=how, mutual=mutual, candidates=candidates, recall=recall)
     options |= given(vectors=vectors, suffix=suffix, score=score, rank=rank)
@@ -113,8 +106,7 @@ def pairs(
 ) -> None:
     """List the similar rows within one table, each pair once."""
     data = run.read(file)
-    options = given(on=data.vectors(on), id=data.ids(id), by=run.columns(by, data.schema))
-    options |= given(columns=run.columns(columns, data.schema))
+    options = given(on=on, id=id, by=run.columns(by, data.schema), columns=run.columns(columns, data.schema))
     options |= given(k=k, threshold=threshold, mutual=mutual, measure=_measure(measure), candidates=candidates)
     options |= given(recall=recall, score=score, max_pairs=max_pairs)
     run.deliver_job(partial(ss.pairs, data, **options))
@@ -141,13 +133,10 @@ def dedupe(
 ) -> None:
     """Mark each row that repeats an earlier one. Rows with no duplicate_of are the ones to keep."""
     data = run.read(file)
-    options = given(on=data.vectors(on), id=data.ids(id), by=run.columns(by, data.schema), against_by=against_by)
+    options = given(on=on, id=id, by=run.columns(by, data.schema), against_by=against_by)
     if against is not None:
         history = run.read_index(against)
-        if history.id is not None:
-            options["id"] = data.ids(data.like(id or history.id, history.schema[history.id]))
         options |= given(against=history, against_by=run.columns(against_by or by, history.schema))
-        data.meet(options.get("by", []), history.schema, options.get("against_by", []))
     options |= given(order_by=run.columns(order_by, data.schema), descending=descending)
     options |= given(components=components, recall=recall)
     options |= given(measure=_measure(measure), duplicate_of=duplicate_of, score=score, max_pairs=max_pairs)

@@ -15,6 +15,7 @@ from simsearch.measures.learned import Projection
 from simsearch.measures.losses import ContrastiveLoss, CosineEmbeddingLoss, Distance, TripletLoss
 from simsearch.measures.operations import Norm, Project
 from simsearch.measures.plain import Cosine, Dot, Euclidean, Manhattan
+from simsearch.tables.parsing import Packed
 
 if TYPE_CHECKING:
     from simsearch.index.index import Index
@@ -266,16 +267,37 @@ class SimNamespace:
 
         return nearest(as_column(self._vectors), index, k, threshold, where)
 
-    def parse(self, *, dtype: type[pl.Float32 | pl.Float64] | None = None, width: int | None = None) -> pl.Expr:
-        """Read vectors exported as text (JSON, Python, NumPy, pgvector, Postgres) or as Spark ML's struct.
+    def parse(
+        self,
+        *,
+        dtype: type[pl.Float32 | pl.Float64] | None = None,
+        width: int | None = None,
+        packed: Packed | None = None,
+    ) -> pl.Expr:
+        """Read vectors that were exported as text, as Spark ML's struct, or packed into bytes or integers.
 
-        The result is a List of `dtype` (Float64 by default), or an Array if `width` is given. An empty cell is null,
-        and one that is no vector is an error naming its row. A column that holds vectors already is left as it is.
+        Text may be that of JSON, Python, NumPy, pgvector or Postgres. An empty cell is null, and one that is no vector
+        is an error that names its row. Without arguments, a column that holds vectors already is left as it is.
 
-        >>> pl.DataFrame({"a": ["[1, 2.5]", "{3,4}", ""]}).select(pl.col("a").sim.parse()).to_series().to_list()
-        [[1.0, 2.5], [3.0, 4.0], None]
+        Args:
+            dtype: `pl.Float32` or `pl.Float64`. By default text gives Float64, "bits" and "offset" give Int8, and the
+                other packings Float32.
+            width: The width that every vector must have. The result is then an Array, and by default a List.
+            packed: How bytes, base64 or integers encode each vector. "float32", "float16" and "bfloat16" are the
+                little-endian bytes or bit patterns of such numbers. "bits" makes each bit 1 or -1, so that cosine ranks
+                as Hamming distance does. "offset" takes 128 from each byte. "plain" takes the integers as they are.
+                By default nothing is decoded.
+
+        Returns:
+            An expression with a vector for each row.
+
+        Examples:
+            >>> pl.DataFrame({"a": ["[1, 2.5]", "{3,4}", ""]}).select(pl.col("a").sim.parse()).to_series().to_list()
+            [[1.0, 2.5], [3.0, 4.0], None]
+            >>> pl.DataFrame({"a": ["AACAPwAAIEA="]}).select(pl.col("a").sim.parse(packed="float32")).item().to_list()
+            [1.0, 2.5]
         """
-        return parse(self._vectors, dtype=dtype, width=width)
+        return parse(self._vectors, dtype=dtype, width=width, packed=packed)
 
 
 def sim(vectors: Operand) -> SimNamespace:

@@ -16,14 +16,16 @@ import xxhash
 
 from simsearch import parallel
 from simsearch.errors import OptionError, SimsearchError, StorageError
-from simsearch.jobs.memory import DEFAULT_MEMORY, byte_count
 from simsearch.jobs.output import Output, write_part
 from simsearch.jobs.parts import FORMAT_VERSION, Part, load_part, save_part
+from simsearch.options import DEFAULT_MEMORY, byte_count
 from simsearch.progress import progress
 from simsearch.tables import store
 from simsearch.tables.blocks import Block, Table
+from simsearch.tables.inputs import open_table
 from simsearch.tables.parquet import close_cursors
-from simsearch.tables.paths import PathLike, is_url
+from simsearch.tables.source import Source
+from simsearch.tables.store import PathLike, is_url
 from simsearch.tables.write import write
 
 # Tasks in flight start few, so that later ones can use what earlier ones found, and grow by one as each ends.
@@ -87,9 +89,12 @@ class Job:
         if "folder" in vars(self) and (error is None or would_fail_again or not self.durable):
             store.remove_folder(self.folder)
 
-    @property
-    def input_count(self) -> int:
-        return len(self._tables)
+    def open(self, source: Source) -> Table:
+        """Return an input as blocks. If it has to be copied to be read that way, the copy goes in the job's folder."""
+        if self.output is not None:
+            source.check_output(self.output.path)
+        name = f"input-{len(self._tables)}"
+        return open_table(source, memory=self.memory, scratch=lambda: f"{self.folder}/{name}", resumable=self.durable)
 
     @contextmanager
     def progress(self, description: str, total: float) -> Iterator[Callable[[float], None]]:

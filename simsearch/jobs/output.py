@@ -10,7 +10,7 @@ import polars as pl
 from simsearch.atomic import flush_to_disk, part_beside
 from simsearch.errors import OptionError
 from simsearch.tables import store
-from simsearch.tables.paths import PathLike, is_url
+from simsearch.tables.store import PathLike, is_url
 from simsearch.tables.write import check_output, write
 
 

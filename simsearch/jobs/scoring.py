@@ -7,21 +7,21 @@ from typing import Any
 
 import polars as pl
 
-from simsearch.errors import OptionError, require_columns, require_unused
+from simsearch.errors import Option, OptionError, require_columns, require_unused
 from simsearch.expr.plan import arrow_type
 from simsearch.jobs.job import Job, Task
-from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.output import write_part
 from simsearch.jobs.parts import Part
-from simsearch.jobs.sources import open_table
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
+from simsearch.options import DEFAULT_MEMORY
 from simsearch.progress import progress
 from simsearch.search.rows import report_undefined
 from simsearch.tables.blocks import Block, Columns, column_list, project
 from simsearch.tables.cells import as_labels
+from simsearch.tables.inputs import TableLike, open_source
 from simsearch.tables.parquet import ParquetTable
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 _COPIES_OF_A_BLOCK = 16  # as stored, decoded and encoded again, and a few while the parts are joined into one file
 
@@ -38,7 +38,7 @@ class Scoring:
         if not self._names:
             raise OptionError("at least one operand must be a column name")
         require_columns(self._names + self.kept, schema)
-        require_unused([score], self.kept, "choose another with score=")
+        require_unused([score], self.kept, option="score")
         self._has_labels = measure.labelled and isinstance(operands[-1], str)
         empty = iter(self._operands(schema.to_frame(), 0))
         typed = [
@@ -63,7 +63,7 @@ class Scoring:
 
 
 def score(
-    data: Any,
+    data: TableLike,
     measure: Measure,
     *operands: Any,
     label: Any = None,
@@ -74,26 +74,43 @@ def score(
     executor: Executor | None = None,
     work_dir: PathLike | None = None,
 ) -> int:
-    """Write a table's columns and then a measure's score to `out`, and return the number of rows.
+    """Score each row of a table, and write the result to a file.
 
-    This is `.sim.score` as a job: it runs on `executor`, and resumes if it is stopped. The operands follow the
-    measure, each a column name or a constant. `columns` names the columns to keep, if not all.
+    This is `.sim.score` as a job: it works within a memory budget, runs on any executor, and resumes if it is stopped.
 
-    >>> import simsearch as ss
-    >>> out = getfixture("tmp_path") / "scored.parquet"
-    >>> ss.score(pl.DataFrame({"a": [[3.0, 4.0]]}), ss.Cosine(), "a", [1, 0], out=out)
-    1
-    >>> pl.read_parquet(out).rows()
-    [([3.0, 4.0], 0.6)]
+    Args:
+        data: Any table, such as a frame or a path.
+        measure: What to compute, such as `Cosine()`.
+        operands: The measure's operands, each a column's name or a constant vector.
+        label: For a loss that takes labels, their column or one constant label. Text such as "yes" is understood.
+        out: The file to write, or a folder of Parquet files if the name ends in a slash.
+        columns: The columns to keep. By default all are kept.
+        score: The name of the new column.
+        memory: The working memory of a task, as a size such as "4GB" or a number of bytes.
+        executor: Where to run the tasks, such as a Dask client's executor. By default they run in this process.
+        work_dir: Where to keep finished tasks. By default they are kept beside `out`.
+
+    Returns:
+        The number of rows written.
+
+    Examples:
+        >>> import simsearch as ss
+        >>> ss.score(pl.DataFrame({"a": [[3.0, 4.0]]}), ss.Cosine(), "a", [1, 0], out="scored.parquet")
+        1
+        >>> pl.read_parquet("scored.parquet").rows()
+        [([3.0, 4.0], 0.6)]
     """
     operands += () if label is None else (label,)
     check_operand_count(measure, len(operands))
-    vector_names = [name for name in operands[: len(measure.vector_operands)] if isinstance(name, str)]
+    vector_count = len(measure.vector_operands)
+    source = open_source(data, next((name for name in operands if isinstance(name, str)), None))
+    named = (source.vectors(each) if isinstance(each, str) else each for each in operands[:vector_count])
+    operands = (*named, *operands[vector_count:])
 
     with Job("score", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         if job.output is None:
-            raise OptionError("score needs out; to score in memory, use the expression .sim.score")
-        table = open_table(job, data, vector_names)
+            raise OptionError("score needs ", Option("out"), "; to score in memory, use the expression .sim.score")
+        table = job.open(source)
         scoring = Scoring(table.schema, measure, operands, score, columns)
         job.depends_on(measure, operands, scoring.kept, score)
         blocks = job.cut(table, job.memory // (_COPIES_OF_A_BLOCK * max(1, table.row_bytes)))

@@ -8,24 +8,25 @@ import numpy as np
 import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
+from simsearch.index.as_table import as_index
 from simsearch.index.index import Index
 from simsearch.jobs.job import Job, JobOptions
-from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
-from simsearch.jobs.sources import spill
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
+from simsearch.options import DEFAULT_MEMORY
 from simsearch.pairing.duplicates import Partners, partners_by_component, partners_in_order
 from simsearch.pairing.history import search_history
-from simsearch.pairing.sides import Data, compare, ids_at, open_side
+from simsearch.pairing.sides import Data, compare, ids_at, open_side, source_of
 from simsearch.pairing.table_search import TableSearch
 from simsearch.search.comparison import SECOND, check_measure
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
 from simsearch.tables.blocks import Columns, FrameTable, Table, column_list, with_gaps
 from simsearch.tables.cells import as_sort_key
+from simsearch.tables.inputs import spill
 from simsearch.tables.keys import require_plain
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 
 def _priority(table: Table, names: list[str], descending: bool | Sequence[bool]) -> Array:
@@ -60,7 +61,8 @@ def _reordered(search: TableSearch, order: Array, places: Array) -> Table:
         frame.hstack([pl.Series(place, places[block.numbers])])
         for block, frame in zip(search.blocks, frames, strict=True)
     )
-    return spill(job, (frame.drop(place) for frame in sorted_frames(job, placed, [place])), "ordered")
+    ordered = (frame.drop(place) for frame in sorted_frames(job, placed, [place]))
+    return spill(ordered, f"{job.folder}/ordered", job.memory, resumable=job.durable)
 
 
 def _marked(search: TableSearch, ids: pl.Series | None, partners: Partners, names: list[str]) -> Iterator[pl.DataFrame]:
@@ -165,7 +167,12 @@ def dedupe(
         raise OptionError("against_by needs against")
 
     with Job("dedupe", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        side = open_side(job, data, on, by)
+        source, index = source_of(data, on), as_index(against)
+        if index is not None and index.id is not None:
+            against, id = index, source.like(id or index.id, index.schema[index.id])
+            keys = column_list("by", by)
+            source.meet(keys, index.schema, column_list("against_by", against_by) or keys)
+        id, side = source.ids(id), open_side(job, source, on, by)
         require_unused([score], side.table.schema, "choose another with score=")
         require_unused([duplicate_of], [*side.table.schema, score], "choose another with duplicate_of=")
         comparison = compare(job, measure, side, side)

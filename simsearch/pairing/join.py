@@ -9,15 +9,15 @@ import polars as pl
 from simsearch.errors import OptionError, require_choice
 from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job
-from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Dot
+from simsearch.options import DEFAULT_MEMORY
 from simsearch.pairing.join_columns import How, JoinColumns, Naming
 from simsearch.pairing.ranking import RankedSearch, Ranking, RankingOptions
-from simsearch.pairing.sides import Data, open_side, per_side
+from simsearch.pairing.sides import Data, open_side, per_side, source_of
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.tables.blocks import Columns, column_list
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 DEFAULT_K = 5
 _WRITTEN_SHARE = 4  # of the memory budget: one frame of the result on its way to the output
@@ -129,9 +129,14 @@ def join(
         ranking = replace(ranking, k=1)  # one match decides
 
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        ours = open_side(job, left, left_on, left_keys, name="left", preferred=None if index is None else index.on)
-        source = index if index is not None else ours.again(left, right_on) if right is left else right
-        theirs = open_side(job, source, right_on, right_keys, name="right", where=where)
+        queries = source_of(left, left_on)
+        corpus = (
+            None if right is left and index is None else source_of(right if index is None else index, right_on, where)
+        )
+        if corpus is not None:
+            queries.meet(left_keys, corpus, right_keys)
+        ours = open_side(job, queries, left_on, left_keys, name="left", preferred=None if index is None else index.on)
+        theirs = open_side(job, corpus or source_of(ours.table, None, where), right_on, right_keys, name="right")
         search, columns = (
             RankedSearch(job, ranking, ours, theirs),
             JoinColumns(Naming(how, vectors, suffix, score, rank), ours, theirs),

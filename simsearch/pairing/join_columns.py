@@ -13,8 +13,7 @@ from simsearch.index.as_table import ROW
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits
-from simsearch.tables.blocks import with_gaps
-from simsearch.tables.inputs import frame_of
+from simsearch.tables.blocks import frame_of, with_gaps
 
 How = Literal["inner", "left", "semi", "anti"]
 

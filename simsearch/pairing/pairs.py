@@ -9,15 +9,15 @@ import polars as pl
 
 from simsearch.errors import OptionError, require_columns, require_unused
 from simsearch.jobs.job import Job
-from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.jobs.sorting import sorted_frames
 from simsearch.measures.base import Measure
+from simsearch.options import DEFAULT_MEMORY
 from simsearch.pairing.ranking import RankedSearch, Ranking, RankingOptions
-from simsearch.pairing.sides import Data, VectorBlock, ids_at, open_side
+from simsearch.pairing.sides import Data, VectorBlock, ids_at, open_side, source_of
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.hits import Hits
 from simsearch.tables.blocks import Columns, column_list
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 
 def _unordered(block: VectorBlock, hits: Hits, table_rows: int) -> pl.DataFrame:
@@ -108,7 +108,8 @@ def pairs(
     require_unused([score], names, "choose another with score=")
 
     with Job("pairs", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        side = open_side(job, data, on, by)
+        source = source_of(data, on)
+        id, side = source.ids(id), open_side(job, source, on, by)
         require_columns(extra, side.table.schema)
         ids, search = side.read_ids(id), RankedSearch(job, ranking, side, side)
         final_limit = ResultLimit(max_pairs, pair_bytes=2 * side.gathered_bytes(extra) if out is None else 0)

@@ -1,31 +1,31 @@
 """One table of a job: its vectors and `by` keys, and reading them a block at a time."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError, require_columns
+from simsearch.errors import Option, OptionError, require_columns
 from simsearch.expr.plan import arrow_type
 from simsearch.index.as_table import IndexTable, as_index
+from simsearch.index.index import Index
 from simsearch.jobs.job import Job
-from simsearch.jobs.sources import open_table
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.search.comparison import FIRST, SECOND, Comparison
 from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.rows import Rows, read_rows, squared_lengths
 from simsearch.tables.blocks import Block, Columns, Table, column_list
-from simsearch.tables.inputs import check_ids, vector_column
-from simsearch.tables.keys import common_type, require_plain
+from simsearch.tables.inputs import TableLike, open_source
+from simsearch.tables.keys import check_ids, common_type, require_plain
+from simsearch.tables.source import Source
 from simsearch.vectors.arrow import ArrowVectors, vector_type
 from simsearch.vectors.base import VectorType
 
-Data = Any
+Data: TypeAlias = TableLike | Index
 Value = TypeVar("Value")
 
 _PROBED_ROWS = 1024
@@ -105,13 +105,6 @@ class Side:
     def index(self) -> IndexTable | None:
         return self.table if isinstance(self.table, IndexTable) else None
 
-    def again(self, data: object, on: str | None) -> object:
-        """Return what to open for another side with the same `data`.
-
-        A stream can be read only once, while a file's text cells were read as vectors only in this side's column.
-        """
-        return data if isinstance(data, str | os.PathLike) and on not in (None, self.on) else self.table
-
     def reading(self, comparison: Comparison, operand: int) -> Reading:
         return Reading(self.on, self.keys, self.type.width, comparison, operand)
 
@@ -163,7 +156,9 @@ class Side:
 
 def per_side(option: str, both: Value, left: Value, right: Value) -> tuple[Value, Value]:
     if both is not None and left is not None and right is not None:
-        raise OptionError(f"{option} has no effect beside both left_{option} and right_{option}")
+        raise OptionError(
+            Option(option), " has no effect beside both ", Option(f"left_{option}"), " and ", Option(f"right_{option}")
+        )
     return both if left is None else left, both if right is None else right
 
 
@@ -177,23 +172,22 @@ def _first_width(table: Table, on: str) -> int | None:
     return next(filter(None, widths), None)
 
 
+def source_of(data: Data, on: str | None, where: pl.Expr | None = None) -> Source:
+    """Open a table or an index without reading it. `on` is what to call bare vectors."""
+    if (index := as_index(data)) is not None:
+        return Source(IndexTable(index, where))
+    if where is not None:
+        raise OptionError(Option("where"), " applies to an Index on the right; filter a table before joining it")
+    return open_source(cast(TableLike, data), on)
+
+
 def open_side(
-    job: Job,
-    data: object,
-    on: str | None,
-    by: Columns = None,
-    *,
-    name: str = "",
-    preferred: str | None = None,
-    where: pl.Expr | None = None,
+    job: Job, data: Data, on: str | None, by: Columns = None, *, name: str = "", preferred: str | None = None
 ) -> Side:
     """Open a table, or an index. `preferred` is the column to take if `on` is not given and the table has it."""
-    if (index := as_index(data)) is not None:
-        data = IndexTable(index, where)
-    elif where is not None:
-        raise OptionError("where applies to an Index on the right; filter a table before joining it")
-    table = open_table(job, data, None if on is None else [on])
-    on = table.on if isinstance(table, IndexTable) else vector_column(table.schema, on, preferred)
+    source = source_of(data, on)
+    on = source.origin.on if isinstance(source.origin, IndexTable) else source.vectors(on, preferred=preferred)
+    table = job.open(source)
     keys, name = column_list("by", by), f"the {name} " if name else ""
     require_columns(keys, table.schema)
     for key in keys:

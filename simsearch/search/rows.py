@@ -12,11 +12,12 @@ from simsearch.kernels.checksums import NO_CHECKSUMS, check_rows
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import loadable
 from simsearch.kernels.storing import store_rows
+from simsearch.tables.exported import MOST_WIDTH
+from simsearch.tables.parsing import PACKED_CHOICES
 from simsearch.vectors import results
 from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
 
 Metric = Literal["cosine", "dot"]
-MOST_WIDTH = 65_536  # the int8 products of wider rows could overflow 32 bits
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -91,6 +92,12 @@ def read_rows(
     """Convert a column, a block at a time. Every vector must have one width: `width`, or else that of the first."""
     require_choice("metric", metric, ("cosine", "dot"))
     name = vectors.type.name
+    if metric == "cosine" and vectors.type.dtype in (np.uint8, np.uint16):  # all positive, so all would look alike
+        raise SchemaError(
+            f"{name} holds {vectors.type.dtype}, which usually encodes other numbers; "
+            "when reading or parsing it, say how with ",
+            *PACKED_CHOICES,
+        )
     require_width(vectors.type, width)
     width = width or vectors.first_width() or 0
     if width > MOST_WIDTH:

@@ -1,6 +1,5 @@
 """The one way to open whatever a user gives as a table."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -160,22 +159,17 @@ def open_table(
     `scratch` is then called to name and the caller removes. Without `scratch` it stays in memory.
     """
     source, budget = _with_vectors(data, vectors), byte_count(memory)
-    if isinstance(source.origin, ParquetTable) and not source.conversions:
-        table = source.origin if source.origin is data else copy.copy(source.origin)
-        table.visit_bytes = budget // _HELD_SHARE
+    if isinstance(table := source.origin, Table) and not source.conversions:
+        if isinstance(table, ParquetTable) and source.path is not None:
+            table.visit_bytes = budget // _HELD_SHARE
         return table
-    if isinstance(source.origin, FrameTable) or scratch is None:
-        is_ready = isinstance(source.origin, Table) and not source.conversions
-        return source.origin if is_ready else FrameTable(source.frame())  # type: ignore[return-value]
+    if isinstance(table, FrameTable) or scratch is None:
+        return FrameTable(source.frame())
     batches = gathered(source.batches(), budget // _HELD_SHARE)
     first, second = next(batches), next(batches, None)
     if second is None:
         return FrameTable(first)
     return spill(chain([first, second], batches), scratch(), budget, resumable=resumable)
-
-
-def vector_column(schema: pl.Schema, on: str | None, preferred: str | None = None) -> str:
-    return Source(FrameTable(schema.to_frame())).vectors(on, preferred=preferred)
 
 
 class Input(NamedTuple):

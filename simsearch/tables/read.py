@@ -150,7 +150,7 @@ def scan(
 
     Examples:
         >>> from pathlib import Path
-        >>> path = Path(getfixture("tmp_path"), "items.csv")
+        >>> path = Path("items.csv")
         >>> _ = path.write_text("id;emb\\n007;[1.5, 2]\\n")
         >>> scan(path).collect().rows()
         [('007', [1.5, 2.0])]

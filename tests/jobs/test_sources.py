@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 import simsearch as ss
 from simsearch.jobs.job import Job
-from simsearch.jobs.sources import open_table
+from simsearch.tables.inputs import open_source
 from tests.pairing import brute
 
 FRAME = brute.table(1, 120)
@@ -26,7 +26,7 @@ def test_parquet_is_read_in_place_and_a_query_is_copied(path, tmp_path):
     brute.given("folder", FRAME, tmp_path, "rows")
     for data, is_copied in ((path, False), (pl.scan_parquet(path), True)):
         with Job("test", memory=2000, work_dir=f"work-{is_copied}") as job:
-            table = open_table(job, data, None)
+            table = job.open(open_source(data))
             assert os.path.exists(f"work-{is_copied}") == is_copied
             assert_frame_equal(table.read(FRAME.columns), pl.read_parquet(path))
 

@@ -1,16 +1,18 @@
 """Reading a table of anchor ids and corpus ids."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
-from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError
+from simsearch.errors import DataError, Option, OptionError, SchemaError, SimsearchError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.mining.records import Records
+from simsearch.tables.blocks import project
 from simsearch.tables.cells import as_labels, as_type
+from simsearch.tables.inputs import TableLike, open_source
 from simsearch.tables.keys import common_type
-from simsearch.tables.labelled import as_table, read_columns
+from simsearch.tables.source import Source
 from simsearch.vectors.labels import read_labels
 
 
@@ -34,11 +36,11 @@ def _rows_of(wanted: pl.Series, records: Records) -> Array:
     return rows.to_numpy().astype(np.int64)
 
 
-def _refuse_non_matches(table: pl.DataFrame | pl.LazyFrame) -> None:
+def _refuse_non_matches(labels: pl.Series) -> None:
     """Labelled pairs are easily given in place of positives, and would be trained on as matches."""
     try:
-        similar, labelled = read_labels("column 'label'", read_columns(table, {"label": as_labels}).to_series())
-    except SimsearchError:  # there is no such column, or it holds something else, such as classes
+        similar, labelled = read_labels("column 'label'", as_labels(labels))
+    except SimsearchError:  # it holds something else, such as classes
         return
     if labelled.any() and not (is_match := similar & labelled).all():
         raise DataError(
@@ -47,18 +49,34 @@ def _refuse_non_matches(table: pl.DataFrame | pl.LazyFrame) -> None:
         )
 
 
-def read_pairs(data: Any, columns: tuple[str, str] | None, anchors: Records, corpus: Records) -> tuple[Array, Array]:
-    """Return the anchor's row and the corpus row of each listed pair."""
-    table = as_table(data)
+def open_pairs(
+    data: TableLike, columns: Sequence[str] | None, sides: Sequence[Source], ids: Sequence[str | None]
+) -> pl.DataFrame:
+    """Return the anchor ids and the corpus ids. Where those of a side are a CSV file's text, they take their type."""
+    source = open_source(data)
     if columns is None:
-        own_names = str(anchors.id), str(corpus.id)
-        columns = own_names if len(set(own_names) & set(table.collect_schema())) == 2 else ("anchor", "positive")
+        own_names = list(map(str, ids))
+        columns = own_names if len(set(own_names) & set(source.schema)) == 2 else ("anchor", "positive")
     if isinstance(columns, str) or len(columns) != 2 or columns[0] == columns[1]:
-        raise OptionError(f"positive_columns should name the anchor and corpus id columns; found {columns!r}")
+        raise OptionError(
+            Option("positive_columns"), f" should name the anchor and corpus id columns; found {columns!r}"
+        )
     try:
-        anchor_ids, corpus_ids = read_columns(table, dict.fromkeys(columns))
+        names = [source.column(name) for name in columns]
     except SchemaError as error:
-        raise SchemaError(f"in the positives, {error}. Name the two id columns with positive_columns") from None
-    if "label" not in columns:
-        _refuse_non_matches(table)
+        advice = ". Name the two id columns with ", Option("positive_columns")
+        raise SchemaError("in the positives, ", *error.parts, *advice) from None
+    for name, side, id in zip(names, sides, ids, strict=True):
+        if id is not None:
+            side.like(id, source.schema[name])
+    labels = [name for name in source.schema if name.lower() == "label" and name not in names]
+    frame = source.frame([*names, *labels])
+    for name in labels:
+        _refuse_non_matches(frame[name])
+    return project(frame, names)
+
+
+def read_pairs(listed: pl.DataFrame, anchors: Records, corpus: Records) -> tuple[Array, Array]:
+    """Return the anchor's row and the corpus row of each listed pair."""
+    anchor_ids, corpus_ids = listed
     return _rows_of(anchor_ids, anchors), _rows_of(corpus_ids, corpus)

@@ -11,24 +11,24 @@ import polars as pl
 from simsearch.errors import OptionError, require_choice
 from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job, JobOptions
-from simsearch.jobs.memory import DEFAULT_MEMORY
 from simsearch.kernels.jit import Array
 from simsearch.labeling.mining.criteria import Bounds, Choice
-from simsearch.labeling.mining.listed import read_pairs
+from simsearch.labeling.mining.listed import open_pairs, read_pairs
 from simsearch.labeling.mining.negatives import hardest_negatives
 from simsearch.labeling.mining.positives import ClassPositives, Copies, ListedPositives, Positives
 from simsearch.labeling.mining.records import Records
 from simsearch.labeling.mining.tuples import as_pairs, as_triplets, row_count
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Dot
-from simsearch.options import finite_number
-from simsearch.pairing.sides import Data, compare, open_side
+from simsearch.options import DEFAULT_MEMORY, finite_number
+from simsearch.pairing.sides import Data, compare, open_side, source_of
 from simsearch.pairing.table_search import TableSearch
 from simsearch.search.comparison import check_measure
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
-from simsearch.tables.blocks import Columns
-from simsearch.tables.paths import PathLike
+from simsearch.tables.blocks import Columns, column_list
+from simsearch.tables.inputs import TableLike
+from simsearch.tables.store import PathLike
 
 COPY_THRESHOLD = 0.999999  # a cosine of 1, within its stated error
 _NAMED_ANCHORS = 5
@@ -69,7 +69,7 @@ class MiningOptions(JobOptions, total=False):
 def mine_negatives(
     anchors: Data,
     corpus: Data | None = None,
-    positives: Data | None = None,
+    positives: TableLike | None = None,
     *,
     out: None = None,
     **options: Unpack[MiningOptions],
@@ -78,7 +78,7 @@ def mine_negatives(
 def mine_negatives(
     anchors: Data,
     corpus: Data | None = None,
-    positives: Data | None = None,
+    positives: TableLike | None = None,
     *,
     out: PathLike,
     **options: Unpack[MiningOptions],
@@ -86,7 +86,7 @@ def mine_negatives(
 def mine_negatives(
     anchors: Data,
     corpus: Data | None = None,
-    positives: Data | None = None,
+    positives: TableLike | None = None,
     *,
     on: str | None = None,
     id: str | None = None,
@@ -195,27 +195,29 @@ def mine_negatives(
         raise OptionError("give either a table as positives= or a class column as label=, and not both")
 
     with Job("mine_negatives", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
-        left = open_side(
-            job, anchors, anchor_on or on, by, name="anchors", preferred=None if index is None else index.on
-        )
-        corpus_on = corpus_on or on
-        if corpus is None or corpus is anchors:
-            corpus, corpus_on = left.again(anchors, corpus_on), corpus_on or left.on
-        right = open_side(job, corpus if index is None else index, corpus_on, by, name="corpus")
+        anchor_on, corpus_on, ids = anchor_on or on, corpus_on or on, [anchor_id or id, corpus_id or id]
+        ours, is_one_table = source_of(anchors, anchor_on), corpus is None or corpus is anchors
+        theirs = ours if corpus is None or is_one_table else source_of(corpus if index is None else index, corpus_on)
+        ids, keys = [ours.ids(ids[0]), theirs.ids(ids[1])], column_list("by", by)
+        ours.meet(keys, theirs, keys)
+        if labels[0] and labels[1]:
+            ours.meet([labels[0]], theirs, [labels[1]])
+        listed = None if positives is None else open_pairs(positives, positive_columns, [ours, theirs], ids)
+        left = open_side(job, ours, anchor_on, by, name="anchors", preferred=None if index is None else index.on)
+        if is_one_table:  # which may be a stream, and so is not read again
+            theirs, corpus_on = source_of(left.table, None), corpus_on or left.on
+        right = open_side(job, theirs, corpus_on, by, name="corpus")
         comparison = compare(job, measure, left, right)
         bounds.check(comparison)
         sides = (
-            Records(left, anchor_id or id, labels[0], texts[0]),
-            Records(right, corpus_id or id, labels[1], texts[1]),
+            Records(left, ids[0], labels[0], texts[0]),
+            Records(right, ids[1], labels[1], texts[1]),
         )
         search = TableSearch(job, comparison, left, right, hits_per_row=2 * choice.depth)
         job.depends_on(choice.depth, bounds, labels, texts, copy_threshold, recall)
         copies = Copies(search, *sides, copy_threshold)
         known: Positives
-        if positives is None:
-            known = ClassPositives(copies)
-        else:
-            known = ListedPositives(copies, *read_pairs(positives, positive_columns, *sides))
+        known = ClassPositives(copies) if listed is None else ListedPositives(copies, *read_pairs(listed, *sides))
         has_enough = np.zeros(left.table.rows, bool)
 
         def frames() -> Iterator[pl.DataFrame]:

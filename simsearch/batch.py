@@ -78,7 +78,7 @@ class BatchScorer:
     def _bind(self, schema: pa.Schema) -> BoundMeasure:
         names = schema.names
         require_columns(self._columns, names)
-        require_unused([self.output], names, "choose another with output=")
+        require_unused([self.output], names, option="output")
         for name in self._columns:
             if names.count(name) > 1:
                 raise SchemaError(f"{names.count(name)} columns are named {name!r}")

@@ -20,6 +20,7 @@ from simsearch.expr.plan import (
 from simsearch.measures.base import Measure
 from simsearch.measures.bound import BoundMeasure, check_operand_count, read_constant
 from simsearch.measures.operations import Normalize, group_means, normalize_lists
+from simsearch.tables.columns import column
 from simsearch.vectors.arrays import constant_vector
 from simsearch.vectors.arrow import ArrowVectors, as_chunked, no_vectors, vector_type
 from simsearch.vectors.base import Vectors, VectorType, score_dtype
@@ -43,7 +44,7 @@ class _ScorePlanner:
 def _column_or_constant(operand: Any, *, is_vector: bool) -> Any:
     """Return an expression for a column, and anything else as the constant it stands for."""
     if isinstance(operand, str):
-        return pl.col(operand)
+        return column(operand)
     if isinstance(operand, pl.Series) and (not is_vector or not operand.dtype.is_numeric()):
         operand = pl.lit(operand)
     if is_vector and isinstance(operand, pl.Expr) and operand.meta.is_literal(allow_aliasing=True):

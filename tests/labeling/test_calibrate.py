@@ -185,7 +185,7 @@ def test_any_table_and_label_convention_give_one_result(caplog):
         (ranked([1, 0]), {"precision": 95}, ss.OptionError, "below 1"),
         (ranked([1, 0]), {"max_missed": 0.1}, ss.OptionError, "need precision"),
         (ranked([1, 0]), {"holdout": 1}, ss.OptionError, "holdout"),
-        ([0.5], {}, ss.SchemaError, "expected a Polars frame"),
+        (0.5, {}, ss.SchemaError, "should be a table"),
     ],
 )
 def test_bad_input(frame, options, error, message):
@@ -337,3 +337,11 @@ def test_label_says_what_is_wrong_with_its_scores():
         pl.LazyFrame({"score": ["0.7"]}).select(labeler.label()).collect_schema()
     with pytest.raises(ss.OptionError, match="found ndarray"):
         labeler.label(np.array([0.7]))
+
+
+@pytest.mark.parametrize("name", ["^a$", "*"])
+def test_a_name_that_looks_like_a_pattern_is_a_name(name):
+    frame = pl.DataFrame({"a": [0.0, 1.0], name: [1.0, 0.0], "label": [1, 0]})
+    labeler = ss.calibrate(frame, name)
+    assert frame.select(labeler.label(name))["label"].to_list() == [True, False]
+    assert labeler.disagreements(frame.with_columns(label=1), name)["gap"].to_list() == [0.5]

@@ -211,3 +211,9 @@ def test_a_batch_without_nulls_still_gives_null_where_undefined(engine):
         nulls=ss.sim("a").dot("nulls"),
     )
     assert found.collect(engine=engine).rows() == [(1, None, None), (None, None, None), (None, None, None)]
+
+
+@pytest.mark.parametrize("name", ["^a$", "*"])
+def test_a_name_that_looks_like_a_pattern_is_a_name(name):
+    frame = pl.DataFrame({"a": [[1.0, 0.0]], name: [[3.0, 4.0]]})
+    assert frame.select(x=ss.sim("a").dot(name), y=ss.sim(name).norm()).row(0) == (3, 5)

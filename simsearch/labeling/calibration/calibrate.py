@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from simsearch.errors import DataError, OptionError
+from simsearch.errors import DataError, Option, OptionError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.calibration.bounds import certify_missed, certify_precision
 from simsearch.labeling.calibration.labeler import Labeler, report_on
-from simsearch.labeling.calibration.sampling import held_share, hold_out
+from simsearch.labeling.calibration.sampling import hold_out, read_holdout
 from simsearch.labeling.calibration.scored import ScoredPairs
 from simsearch.options import finite_number, whole_number
+from simsearch.tables.inputs import TableLike
 
 DEFAULT_MAX_MISSED = 0.05
 REVERSED_DEVIATIONS = 4  # labels that have nothing to do with the score get this far once in 30,000 times
@@ -25,7 +26,7 @@ class _Thresholds(NamedTuple):
 
 
 def calibrate(
-    scored: Any,
+    scored: TableLike,
     score: str = "score",
     label: str = "label",
     *,
@@ -33,7 +34,7 @@ def calibrate(
     max_missed: float | None = None,
     confidence: float = 0.9,
     higher_is_closer: bool = True,
-    holdout: Any = 0.25,
+    holdout: float | TableLike = 0.25,
     start: int | None = None,
     seed: int = 0,
 ) -> Labeler:
@@ -68,15 +69,18 @@ def calibrate(
     """
     risk = 1 - _fraction("confidence", confidence)
     if precision is None and (max_missed is not None or start is not None):
-        raise OptionError("max_missed and start need precision, such as precision=0.95")
+        raise OptionError(
+            Option("max_missed"), " and ", Option("start"), " need ", Option("precision"), ", such as 0.95"
+        )
     pairs = ScoredPairs.read(scored, score, label, higher_is_closer=higher_is_closer)
     if not len(pairs):
         raise DataError(f"no row has both a label in column {label!r} and a score in column {score!r}")
     _require_direction(pairs, score, higher_is_closer)
 
-    if (share := held_share(holdout)) is not None:
+    holdout = read_holdout(holdout)
+    if isinstance(holdout, float):
         # The bounds need a split that ignores the labels. Best F1 does better with each label split evenly.
-        held = hold_out(pairs.labels if precision is None else np.zeros_like(pairs.labels), share, seed)
+        held = hold_out(pairs.labels if precision is None else np.zeros_like(pairs.labels), holdout, seed)
         choosing, testing = pairs.take(~held), pairs.take(held)
     else:
         choosing, testing = pairs, ScoredPairs.read(holdout, score, label, higher_is_closer=higher_is_closer)
@@ -100,7 +104,7 @@ def calibrate(
 def _fraction(option: str, value: object) -> float:
     number = finite_number(option, value)
     if not 0 < number < 1:
-        raise OptionError(f"{option} must be above 0 and below 1; found {value!r}")
+        raise OptionError(Option(option), f" must be above 0 and below 1; found {value!r}")
     return number
 
 
@@ -114,8 +118,8 @@ def _require_direction(pairs: ScoredPairs, score: str, higher_is_closer: bool) -
     if wholly_reversed or excess > REVERSED_DEVIATIONS * deviation:
         side, kind = ("lower", "distance") if higher_is_closer else ("higher", "similarity")
         raise DataError(
-            f"matches have {side} values than non-matches in column {score!r}; "
-            f"if it holds a {kind}, pass higher_is_closer={not higher_is_closer}"
+            f"matches have {side} values than non-matches in column {score!r}; if it holds a {kind}, pass ",
+            Option(f"higher_is_closer={not higher_is_closer}"),
         )
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 
 from simsearch.atomic import replacing
-from simsearch.errors import OptionError, StorageError, require_unused
+from simsearch.errors import Option, OptionError, StorageError, require_unused
 from simsearch.expr.plan import with_dtypes
 from simsearch.labeling.calibration.report import Curves, Report, make_report
 from simsearch.labeling.calibration.scored import ScoredPairs, require_scores
 from simsearch.options import finite_number
-from simsearch.tables.cells import as_labels, as_numbers
-from simsearch.tables.labelled import as_table, read_columns
+from simsearch.tables.columns import column
+from simsearch.tables.inputs import TableLike, open_source
 from simsearch.vectors.labels import read_labels
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ class Labeler:
         if self.match is not None and self.non_match is not None and not self._reaches(self.match, self.non_match):
             side, remedy = ("below", "distances") if self.higher_is_closer else ("above", "similarities")
             raise OptionError(
-                f"match ({self.match}) is {side} non_match ({self.non_match}); "
-                f"for {remedy}, pass higher_is_closer={not self.higher_is_closer}"
+                *(Option("match"), f" ({self.match}) is {side} ", Option("non_match"), f" ({self.non_match}); "),
+                *(f"for {remedy}, pass ", Option(f"higher_is_closer={not self.higher_is_closer}")),
             )
 
     @classmethod
@@ -122,7 +122,8 @@ class Labeler:
         """
         if not isinstance(score, str | pl.Expr):
             raise OptionError(f"label takes a column's name or a Polars expression; found {type(score).__name__}")
-        return with_dtypes([pl.col(score) if isinstance(score, str) else score], self._label_typed).alias("label")
+        scores = column(score) if isinstance(score, str) else score
+        return with_dtypes([scores], self._label_typed).alias("label")
 
     def _label_typed(self, inputs: list[pl.Expr], named: list[tuple[str, pl.DataType]]) -> pl.Expr:
         [scores], [(name, dtype)] = inputs, named
@@ -132,7 +133,7 @@ class Labeler:
         is_finite = scores.is_between(-math.inf, math.inf, "none")  # several times as fast as `is_finite`
         return pl.when(is_finite & (accepted | rejected)).then(accepted)
 
-    def evaluate(self, scored: Any, score: str = "score", label: str = "label") -> Report:
+    def evaluate(self, scored: TableLike, score: str = "score", label: str = "label") -> Report:
         """Report on other scored, labelled pairs.
 
         Args:
@@ -152,7 +153,7 @@ class Labeler:
         return report_on(self, ScoredPairs.read(scored, score, label, higher_is_closer=self.higher_is_closer))
 
     def disagreements(
-        self, scored: Any, score: str = "score", label: str = "label", *, output: str = "gap"
+        self, scored: TableLike, score: str = "score", label: str = "label", *, output: str = "gap"
     ) -> pl.DataFrame:
         """Find the rows whose given label is the opposite of this labeler's, which are worth a second look.
 
@@ -170,19 +171,23 @@ class Labeler:
             >>> Labeler.from_thresholds(0.5).disagreements(pairs).rows()
             [(0.0, 1, 0.5), (0.75, 0, 0.25)]
         """
-        table = as_table(scored)
-        frame = read_columns(table, dict.fromkeys(table.collect_schema()) | {score: as_numbers, label: as_labels})
-        require_unused([output], frame.columns, "choose another with output=")
+        source = open_source(scored)
+        source.find_vectors()
+        score, label = source.numbers(score), source.labels(label)
+        require_unused([output], source.schema, option="output")
+        frame = source.frame()
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         ours = self.label(score)
         passed = pl.when(ours).then(pl.lit(self.match, pl.Float64)).otherwise(pl.lit(self.non_match, pl.Float64))
         return (
             frame.filter(pl.Series(labelled), ours != pl.Series(similar))
-            .with_columns((pl.col(score) - passed).abs().alias(output))
+            .with_columns((column(score) - passed).abs().alias(output))
             .sort(output, descending=True, maintain_order=True)
         )
 
-    def plot(self, scored: Any = None, score: str = "score", label: str = "label") -> "altair.HConcatChart":
+    def plot(
+        self, scored: TableLike | None = None, score: str = "score", label: str = "label"
+    ) -> "altair.HConcatChart":
         """Draw score histograms by label with the thresholds, and the precision-recall curve.
 
         It needs the `plot` extra.

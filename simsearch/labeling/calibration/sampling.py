@@ -1,15 +1,17 @@
 """Seeded draws of pairs."""
 
+import os
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from simsearch.errors import DataError, OptionError, SchemaError
+from simsearch.errors import DataError, Option, OptionError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
-from simsearch.tables.labelled import as_table
+from simsearch.tables.columns import column
+from simsearch.tables.inputs import TableLike, open_source
+from simsearch.tables.source import Source
 
 # These describe a pair without identifying it, and change when pairs are scored or labelled again.
 _CHANGING_COLUMNS = ("score", "rank", "label")
@@ -19,12 +21,12 @@ def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, least=0))
 
 
-def held_share(holdout: Any) -> float | None:
-    """Return the share of the pairs to hold out; None if `holdout` is a table."""
-    if holdout is not None and not isinstance(holdout, Real):
-        return None
+def read_holdout(holdout: float | TableLike) -> float | Source:
+    """Return the share of the pairs to hold out, or the table that stands in for them."""
+    if holdout is not None and not isinstance(holdout, int | float | Real):
+        return open_source(holdout)
     if holdout is None or not 0 <= float(holdout) < 1:
-        raise OptionError(f"holdout must be a table, or a share from 0 to below 1; found {holdout!r}")
+        raise OptionError(Option("holdout"), f" must be a table, or a share from 0 to below 1; found {holdout!r}")
     return float(holdout)
 
 
@@ -54,14 +56,15 @@ def _without(candidates: pl.LazyFrame, earlier: pl.LazyFrame) -> pl.LazyFrame:
         if name in earlier_names and name not in _CHANGING_COLUMNS and _can_identify(dtype)
     }
     if not keys:
-        raise SchemaError("exclude shares no id or text column with the candidates; keep the ids in both tables")
-    key = pl.struct(pl.selectors.by_name(name).cast(dtype, strict=False) for name, dtype in keys.items())
+        raise SchemaError(Option("exclude"), " shares no id or text column with the candidates; keep the ids in both")
+    key = pl.struct(column(name).cast(dtype, strict=False) for name, dtype in keys.items())
     drawn = earlier.select(key).collect().to_series()
     was_drawn = key.is_in(drawn.implode())
     if len(drawn) and not candidates.select(was_drawn.any()).collect().item():
         raise DataError(
-            f"no row of exclude is among the candidates, judging by the columns {', '.join(map(repr, keys))}; "
-            "if some of these have changed, pass only its id columns"
+            Option("exclude"),
+            f" has none of the candidates, judging by the columns {', '.join(map(repr, keys))}; "
+            "if some of these have changed, pass only its id columns",
         )
     return candidates.filter(~was_drawn)
 
@@ -70,7 +73,9 @@ def _can_identify(dtype: pl.DataType) -> bool:
     return dtype.is_integer() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Binary)
 
 
-def sample_pairs(candidates: Any, n: int, *, exclude: Any = None, skip: int = 0, seed: int = 0) -> pl.DataFrame:
+def sample_pairs(
+    candidates: TableLike, n: int, *, exclude: TableLike | None = None, skip: int = 0, seed: int = 0
+) -> pl.DataFrame:
     """Draw candidates for people to label, each with the same chance, as `calibrate`'s guarantees require.
 
     Args:
@@ -95,11 +100,10 @@ def sample_pairs(candidates: Any, n: int, *, exclude: Any = None, skip: int = 0,
         (40, 0)
     """
     n, skip = whole_number("n", n, least=0), whole_number("skip", skip, least=0)
-    frame = as_table(candidates)
-    if exclude is not None:
-        frame = _without(frame.lazy(), as_table(exclude).lazy())
-    if isinstance(frame, pl.DataFrame):
-        return frame[_shuffled(frame.height, skip + n, seed)[skip:]]
+    source = open_source(candidates)
+    if isinstance(candidates, str | os.PathLike):
+        source.find_vectors()
+    frame = source.lazy() if exclude is None else _without(source.lazy(), open_source(exclude).lazy())
     drawn = _shuffled(frame.select(pl.len()).collect().item(), skip + n, seed)[skip:]
     position = "#" * (1 + max(map(len, frame.collect_schema()), default=0))  # longer than any column's name
     wanted = pl.col(position).is_in(pl.Series(drawn, dtype=pl.get_index_type()).implode())

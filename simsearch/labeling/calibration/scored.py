@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -10,8 +9,7 @@ import polars as pl
 from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import report_undefined
-from simsearch.tables.cells import as_labels, as_numbers
-from simsearch.tables.labelled import read_columns
+from simsearch.tables.inputs import TableLike, open_source
 from simsearch.vectors.labels import read_labels
 
 
@@ -39,9 +37,11 @@ class ScoredPairs:
         return cls(-distances[order], order < len(runs[0]))
 
     @classmethod
-    def read(cls, data: Any, score: str, label: str, *, higher_is_closer: bool) -> "ScoredPairs":
+    def read(cls, data: TableLike, score: str, label: str, *, higher_is_closer: bool) -> "ScoredPairs":
         """Read two columns of a table, leaving out unlabelled pairs."""
-        frame = read_columns(data, {score: as_numbers, label: as_labels})
+        source = open_source(data)
+        score, label = source.numbers(score), source.labels(label)
+        frame = source.frame([score, label])
         column = frame[score]
         require_scores(score, column.dtype)
         scores = (column if column.dtype.is_float() else column.cast(pl.Float64)).to_numpy()

@@ -1,13 +1,13 @@
 """Learning a measure from labelled pairs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from simsearch.errors import DataError, LimitError, OptionError, SchemaError, require_choice
+from simsearch.errors import DataError, LimitError, Option, OptionError, SchemaError, require_choice
 from simsearch.kernels.jit import Array
-from simsearch.labeling.calibration.sampling import held_share, hold_out
+from simsearch.labeling.calibration.sampling import hold_out, read_holdout
 from simsearch.labeling.fitting.models import (
     BilinearModel,
     Model,
@@ -26,8 +26,7 @@ from simsearch.options import finite_number
 from simsearch.progress import progress
 from simsearch.search.copies import first_copies
 from simsearch.search.rows import read_rows, report_undefined
-from simsearch.tables.cells import as_labels
-from simsearch.tables.labelled import read_columns
+from simsearch.tables.inputs import TableLike, open_source
 from simsearch.vectors.arrow import ArrowVectors
 from simsearch.vectors.labels import read_labels
 
@@ -47,7 +46,7 @@ MakeLoss = Callable[[Array, Array], Loss]  # from the starting scores and the la
 
 
 def fit(
-    train: Any,
+    train: TableLike,
     a: str,
     b: str,
     label: str = "label",
@@ -57,7 +56,7 @@ def fit(
     margin: float | None = None,
     penalty: float | None = None,
     whiten: bool = True,
-    holdout: Any = 0.2,
+    holdout: float | TableLike = 0.2,
     seed: int = 0,
 ) -> Learned:
     """Learn a measure that scores similar pairs above dissimilar ones.
@@ -95,17 +94,17 @@ def fit(
     kind = _model_kind(measure)
     make_loss = _loss_maker(loss, margin)
     if penalty is not None and finite_number("penalty", penalty) < 0:
-        raise OptionError(f"penalty must not be negative; found {penalty!r}")
+        raise OptionError(Option("penalty"), f" must not be negative; found {penalty!r}")
 
-    share = held_share(holdout)
-    tables = [train] if share is not None else [train, holdout]
+    holdout = read_holdout(holdout)
+    tables = [train] if isinstance(holdout, float) else [train, holdout]
     pairs, in_first = _read_pairs(kind, tables, a, b, label)
     with serial_blas():
         basis = basis_of(pairs) if kind.full_matrix else None
     if basis is not None:
         pairs = within_basis(basis, pairs)
-    if share is not None:
-        held, final = hold_out(pairs.similar, share, seed), pairs
+    if isinstance(holdout, float):
+        held, final = hold_out(pairs.similar, holdout, seed), pairs
     else:
         held, final = ~in_first, pairs.take(in_first)
     if final.similar.all() or not final.similar.any():
@@ -148,16 +147,18 @@ def _loss_maker(loss: str, margin: float | None) -> MakeLoss:
         chosen = CosineEmbedding(0.0 if margin is None else finite_number("margin", margin))
         return lambda scores, similar: chosen
     if margin is not None:
-        raise OptionError("margin belongs to loss='cosine_embedding'")
+        raise OptionError(Option("margin"), " belongs to ", Option("loss='cosine_embedding'"))
     return Logistic.suited_to
 
 
-def _read_pairs(kind: type[Model], tables: Sequence[Any], a: str, b: str, label: str) -> tuple[Pairs, Array]:
+def _read_pairs(kind: type[Model], tables: Sequence[TableLike], a: str, b: str, label: str) -> tuple[Pairs, Array]:
     """Return the usable pairs of all the tables, and which of them come from the first."""
     widths: list[int | None] = [None, None]
     parts = []
     for table in tables:
-        frame = read_columns(table, {a: None, b: None, label: as_labels})
+        source = open_source(table)
+        a, b, label = source.vectors(a), source.vectors(b), source.labels(label)
+        frame = source.frame([a, b, label])
         similar, labelled = read_labels(f"column {label!r}", frame[label])
         sides = [
             read_rows(ArrowVectors(f"column {name!r}", frame[name]), metric=kind.metric, width=width)
@@ -177,12 +178,14 @@ def _read_pairs(kind: type[Model], tables: Sequence[Any], a: str, b: str, label:
 def _check_widths(kind: type[Model], a: str, b: str, width_a: int, width_b: int) -> None:
     if width_a != width_b and kind is not BilinearModel:
         raise SchemaError(
-            f"column {a!r} has width {width_a} and column {b!r} has {width_b}; only measure='bilinear' takes two widths"
+            f"column {a!r} has width {width_a} and column {b!r} has {width_b}; two widths need ",
+            Option("measure='bilinear'"),
         )
     if kind.full_matrix and max(width_a, width_b) > MOST_MATRIX_WIDTH:
         raise LimitError(
             f"a matrix is fitted to vectors of width {MOST_MATRIX_WIDTH} at most; found {max(width_a, width_b)}. "
-            "Shorten them, or use measure='trilinear'"
+            "Shorten them, or use ",
+            Option("measure='trilinear'"),
         )
 
 

@@ -12,6 +12,7 @@ from .labeling.calibration.calibrate import calibrate as calibrate
 from .labeling.calibration.labeler import Labeler as Labeler
 from .labeling.calibration.sampling import sample_pairs as sample_pairs
 from .labeling.fitting.fit import fit as fit
+from .labeling.matching.matcher import Matcher as Matcher
 from .labeling.mining.mine import mine_negatives as mine_negatives
 from .measures.base import Measure as Measure
 from .measures.inner_product import InnerProduct as InnerProduct
@@ -26,7 +27,10 @@ from .measures.plain import Cosine as Cosine
 from .measures.plain import Dot as Dot
 from .measures.plain import Euclidean as Euclidean
 from .measures.plain import Manhattan as Manhattan
+from .pairing.assign import assign as assign
 from .pairing.dedupe import dedupe as dedupe
+from .pairing.evaluate import evaluate as evaluate
+from .pairing.groups import groups as groups
 from .pairing.join import join as join
 from .pairing.pairs import pairs as pairs
 from .tables.read import scan as scan

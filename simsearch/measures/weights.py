@@ -117,7 +117,7 @@ class _Tensors(Mapping[str, Array]):
         return len(self._raw)
 
 
-def _checksum(tensors: Mapping[str, Array], description: Mapping[str, Any]) -> str:
+def checksum(tensors: Mapping[str, Array], description: Mapping[str, Any]) -> str:
     digest = xxhash.xxh3_64(json.dumps(description, sort_keys=True).encode())
     for name in sorted(tensors):
         digest.update(name.encode() + tensors[name].tobytes())
@@ -125,7 +125,7 @@ def _checksum(tensors: Mapping[str, Array], description: Mapping[str, Any]) -> s
 
 
 def write_file(path: str | os.PathLike[str], tensors: Mapping[str, Array], description: Mapping[str, Any]) -> None:
-    header = {"version": VERSION, "measure": description, "checksum": _checksum(tensors, description)}
+    header = {"version": VERSION, "measure": description, "checksum": checksum(tensors, description)}
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     with atomic.replacing(path) as aside:
         aside.write_bytes(safetensors.numpy.save(contiguous, {_METADATA_KEY: json.dumps(header)}))
@@ -148,7 +148,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[Mapping[str, Array], dict[s
         header = json.loads(metadata[_METADATA_KEY])
         if header["version"] != VERSION:
             raise StorageError(f"{path} has format version {header['version']}; this simsearch reads {VERSION}")
-        if header["checksum"] == _checksum(tensors, header["measure"]):
+        if header["checksum"] == checksum(tensors, header["measure"]):
             return tensors, header["measure"]
     except (json.JSONDecodeError, KeyError, TypeError):
         pass

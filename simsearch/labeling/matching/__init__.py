@@ -1,0 +1,1 @@
+"""Matching records from few answers."""

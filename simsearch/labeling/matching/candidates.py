@@ -1,0 +1,75 @@
+"""Which pairs are worth scoring: each record's nearest neighbours, by its text and by each vector column."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from simsearch.kernels.jit import Array
+from simsearch.pairing.join import join
+
+MOST_DEPTH, LARGE_DEPTH = 10, 5  # neighbours for each record of a small table, and of a large one
+_SMALL_SEARCH = 25_000  # pairs
+# A record whose last neighbour is still this close may have many matches, and is searched again, deeper.
+_CROWDED_COSINE, _DEEPER = 0.5, 4
+_MOST_DEEP_PAIRS, _MOST_DEEP_PER_ROW = 150_000, 3
+
+
+class Side(NamedTuple):
+    """One table's part in a search."""
+
+    first_row: int
+    vectors: pl.Series
+    searchable: Array | None  # None for all rows
+    keys: list[pl.Series]
+    single: bool  # a record has at most one partner
+
+    def frame(self) -> pl.DataFrame:
+        rows = np.arange(len(self.vectors)) + self.first_row
+        frame = pl.DataFrame({"row": rows, "vector": self.vectors, **{str(n): key for n, key in enumerate(self.keys)}})
+        return frame if self.searchable is None or self.searchable.all() else frame.filter(self.searchable)
+
+
+class Found(NamedTuple):
+    a: Array
+    b: Array
+    note: str
+
+
+def _neighbours(ours: Side, theirs: Side, recall: float, deepen: bool) -> Found:
+    queries, corpus = ours.frame(), theirs.frame()
+    itself = ours is theirs
+    wanted = max(_SMALL_SEARCH, LARGE_DEPTH * min(len(queries), len(corpus)))
+    depth = min(MOST_DEPTH, max(1, wanted // max(1, len(queries))))
+    note, parts = f"{depth} nearest", list[pl.DataFrame]()
+    budget = max(_MOST_DEEP_PAIRS, _MOST_DEEP_PER_ROW * len(queries))
+    deepen = deepen and not ours.single and depth >= LARGE_DEPTH
+    by = [str(number) for number in range(len(ours.keys))]
+    while True:
+        hits = join(queries, corpus, "vector", k=depth + itself, by=by, recall=recall, max_pairs=None)
+        parts.append(
+            hits.select("row", "row_right")
+            if not parts
+            else hits.filter(pl.col("score") >= _CROWDED_COSINE).select("row", "row_right")
+        )
+        crowded = hits.filter(pl.col("rank") == depth + itself, pl.col("score") >= _CROWDED_COSINE)["row"]
+        if not deepen or crowded.is_empty() or depth >= len(corpus):
+            break
+        deeper = min(_DEEPER * depth, budget // len(crowded))
+        if deeper < 2 * depth:
+            note += f" ({len(crowded):,} records have more close neighbours than the {depth} that were taken)"
+            break
+        queries, depth = queries.filter(pl.col("row").is_in(crowded.implode())), deeper
+        note = note.split(",")[0] + f", or up to {depth} where many are close"
+    rows, others = pl.concat(parts).to_numpy().T
+    return Found(np.minimum(rows, others), np.maximum(rows, others), note)
+
+
+def search(sides: list[Side], recall: float, deepen: bool) -> Found:
+    """Return the pairs that either side finds, with repeats."""
+    if len(sides) == 1:
+        a, b, note = _neighbours(sides[0], sides[0], recall, deepen)
+        return Found(a[a != b], b[a != b], f"each record's {note}")
+    forth, back = _neighbours(sides[0], sides[1], recall, deepen), _neighbours(sides[1], sides[0], recall, deepen)
+    note = f"each left record's {forth.note} and each right record's {back.note}"
+    return Found(np.concatenate([forth.a, back.a]), np.concatenate([forth.b, back.b]), note)

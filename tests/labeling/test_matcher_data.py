@@ -1,0 +1,118 @@
+"""One set of defaults on records of many shapes and types."""
+
+from datetime import date
+
+import numpy as np
+import polars as pl
+import pytest
+
+import simsearch as ss
+from tests.labeling.records import CYRILLIC, HAN, answer, films, one_table, people, products, two_tables
+from tests.labeling.test_matcher import matcher_of
+
+SHAPES = {
+    "people": (lambda: two_tables(people, 400), 0.9, 0.97),
+    "films": (lambda: two_tables(films, 400), 0.9, 0.97),
+    "products": (lambda: two_tables(products, 400), 0.9, 0.97),
+    "Cyrillic": (lambda: two_tables(people, 400, syllables=CYRILLIC), 0.9, 0.97),
+    "Chinese": (lambda: two_tables(people, 400, syllables=HAN, lengths=(1, 2)), 0.9, 0.97),
+    "few matches": (lambda: two_tables(people, 600, shared=0.05), 0.5, 0.93),
+    "many to many": (lambda: two_tables(films, 250, copies=(1, 2, 3)), 0.8, 0.93),
+    "one table": (lambda: one_table(people, 300), 0.8, 0.95),
+    "tiny": (lambda: two_tables(films, 12), 0.9, 1),
+}
+
+
+@pytest.mark.parametrize(("make", "unanswered", "answered"), SHAPES.values(), ids=SHAPES)
+def test_accuracy_with_no_answers_and_with_a_hundred(make, unanswered, answered):
+    task = make()
+    matcher = matcher_of(task)
+    assert ss.evaluate(matcher.matches(), task.gold).f1 >= unanswered
+    for _ in range(4):
+        matcher.learn(answer(matcher.ask(25), task.gold))
+    assert ss.evaluate(matcher.matches(), task.gold).f1 >= answered
+
+
+def test_vectors_alone_with_several_columns_and_missing_rows():
+    rng = np.random.default_rng(0)
+    things = rng.normal(size=(2, 300, 24))
+    left, right = (
+        pl.DataFrame({"picture": noisy[0, rows], "caption": noisy[1, rows].astype(np.float32)}).with_columns(
+            pl.when(pl.int_range(200) % 7 > 0).then("picture")
+        )
+        for rows in (slice(200), slice(100, 300))
+        for noisy in [things + 0.4 * rng.normal(size=things.shape)]
+    )
+    matcher = ss.Matcher(left, right, on=["picture", "caption"], relation="1:1")
+    assert ss.evaluate(matcher.matches(), pl.DataFrame({"id_a": range(100, 200), "id_b": range(100)})).f1 > 0.95
+    assert matcher.ask(1).columns == ["id_a", "id_b", "purpose", "label"]
+    assert len(matcher.report.candidate_notes) == 2
+
+
+@pytest.mark.parametrize("shape", [people, films, products])
+def test_a_csv_file_gives_what_its_typed_table_gives(shape, tmp_path):
+    task = two_tables(shape, 100)
+    task.left.write_csv(path := tmp_path / "left.csv", null_value="NA")
+    typed, as_text = (
+        matcher_of(task).pairs(),
+        ss.Matcher(path, task.right, task.fields, id="id", relation="1:1").pairs(),
+    )
+    assert as_text.cast({"id_a": pl.Int64}).equals(typed)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "kind"),
+    [
+        (["$1,299.00", "$5.50", "$70"], ["1.299,00 €", "5,50 €", "70 €"], "number"),
+        ([1299, 5, 70], [1299.0, 5.0, 70.0], "number"),
+        ([date(2001, 2, 3), date(1990, 1, 1), None], ["2001-02-03", "1990-01-01 00:00", ""], "date"),
+        (pl.Series(["Crème Brûlée", "ÅNGSTRÖM", "x"], dtype=pl.Categorical), ["creme brulee", "angstrom", "x"], "text"),
+        ([["red", "blue"], ["green"], []], ["blue, red", "green", None], "text"),
+        ([True, False, None], [True, False, None], "text"),
+    ],
+)
+def test_values_are_compared_whatever_their_type_and_spelling(left, right, kind):
+    matcher = ss.Matcher(pl.DataFrame({"x": left}), pl.DataFrame({"x": right}), on="x", relation="1:1")
+    assert matcher.report.fields.filter(field="x")["kind"].item() == kind
+    assert {(0, 0), (1, 1)} <= set(matcher.matches().select("id_a", "id_b").rows())
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "matches"),
+    [
+        ([], ["red kettle"], 0),
+        ([], None, 0),
+        (["red kettle"], None, 0),
+        ([None, ""], [None, "?!"], 0),
+        (["red kettle"], ["Red kettle"], 1),
+        (["red kettle"], ["garden hose"], 0),
+        (["red kettle", "blue sofa", "oak table"], ["garden hose", "usb cable", "wool scarf"], 0),
+        (["red kettle"] * 30, None, 435),
+        (["red kettle", "blue sofa", "Red Kettle", "oak table"], None, 1),
+    ],
+)
+def test_the_smallest_tables(left, right, matches, tmp_path):
+    tables = [pl.DataFrame({"x": cells}, {"x": pl.String}) for cells in (left, right) if cells is not None]
+    matcher = ss.Matcher(*tables, on="x")
+    assert len(matcher.matches()) == matcher.report.matches == matches
+    assert matcher.learn(matcher.ask()).learn(matcher.audit()).answers.is_empty()
+    matcher.save(tmp_path / "model")
+    assert len(ss.Matcher(*tables, model=tmp_path / "model").pairs(precision=0.9)) == matcher.report.candidates
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"on": None}, "name the fields"),
+        ({"on": "colour"}, "no column 'colour'"),
+        ({"on": "nested"}, "should hold text, numbers, dates or vectors"),
+        ({"left_on": "emb"}, "only with vectors"),
+        ({"left_on": ["x", "emb"]}, "as many `on` columns"),
+        ({"id": "x"}, "'a' again at row 1"),
+        ({"relation": "one"}, "relation must be one of"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    table = pl.DataFrame({"x": ["a", "a"], "emb": [[1.0], [2.0]], "nested": [{"y": 1}] * 2})
+    with pytest.raises(ss.SimsearchError, match=message):
+        ss.Matcher(table, table, **{"on": "x"} | options)

@@ -15,12 +15,11 @@ def to_faiss(snapshot: Snapshot, k: int) -> Any:
     import faiss
 
     rows, lists = snapshot.live_rows(), snapshot.segments[0].lists
-    probes = lists and lists.probes(k, None)
     index = faiss.IndexFlatIP(rows.width)
-    if lists and probes:
+    if lists:
         index.add(lists.centroids)
         index = faiss.IndexIVFFlat(index, rows.width, len(lists.centroids), faiss.METRIC_INNER_PRODUCT)
-        index.nprobe = probes
+        index.nprobe = lists.probes(k)
     elif rows.undefined:
         index = faiss.IndexIDMap(index)  # leaves the undefined rows out, and the others' labels as they are
     else:

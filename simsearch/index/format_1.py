@@ -11,6 +11,7 @@ from simsearch.index.segment_files import Entry, checked_path, read_columns
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import frozen
 from simsearch.search.rows import Rows
+from simsearch.search.training import lists_around
 
 
 def read(folder: Path, manifest: Entry, mmap: bool) -> Snapshot:
@@ -27,11 +28,10 @@ def read(folder: Path, manifest: Entry, mmap: bool) -> Snapshot:
         rows = Rows(matrix[span], arrays["defined"][span], metric)
         if not mmap:
             rows = mapped.gather_rows([(rows, np.arange(len(rows)))], width)
-        lists = {}
+        lists = None
         if entry["trained_rows"]:
-            lists = {name: arrays[f"{number}.{name}"] for name in ("centroids", "lists", "query", "score", "needed")}
-            lists |= {"recall": np.array(recall), "trained_rows": np.array(entry["trained_rows"])}
-        segments.append(Segment(rows, table[span], lists=lists))
+            lists = lists_around(rows, arrays[f"{number}.centroids"], arrays[f"{number}.lists"], recall, sample)
+        segments.append(Segment(rows, table[span], lists=None if lists is None else lists.arrays))
         start = span.stop
     settings = Settings(metric, manifest["on"], recall, sample)
     return Snapshot(settings, tuple(segments), (0,) * len(segments), manifest["next_row_number"])

@@ -319,7 +319,7 @@ class Index:
     def recall(self) -> float:
         """The mean recall at k = 10 that was measured on sample queries; 1.0 if searches are exact."""
         all_lists = [segment.lists for segment in self.snapshot.segments]
-        return min((lists.measured_recall(querying.DEFAULT_K) for lists in all_lists if lists), default=1.0)
+        return min((lists.measured_recall for lists in all_lists if lists), default=1.0)
 
     @property
     def undefined_rows(self) -> int:

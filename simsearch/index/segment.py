@@ -11,10 +11,10 @@ import polars as pl
 from simsearch.kernels.jit import Array
 from simsearch.search.corpus import Corpus
 from simsearch.search.keyed_rows import KeyedRows
-from simsearch.search.lists import Evidence, ListedCorpus, Lists, lists_of
+from simsearch.search.lists import ListedCorpus, Lists
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
-from simsearch.search.training import train
+from simsearch.search.training import train_lists
 
 Arrays = Mapping[str, Array]
 
@@ -29,11 +29,8 @@ class SavedAs(NamedTuple):
 
 def lists_for(rows: Rows, recall: float, sample: Rows | None) -> Arrays:
     """Return the arrays of inverted lists that reach `recall`; none where an exact search is as good."""
-    corpus = train(rows, recall, sample)
-    if (lists := lists_of(corpus)) is None:
-        return {}
-    numbers = {"recall": np.array(recall), "trained_rows": np.array(lists.trained_rows)}
-    return {"centroids": lists.centroids, "lists": corpus.groups(), **lists.evidence._asdict(), **numbers}
+    lists = train_lists(rows, recall, sample)
+    return {} if lists is None else lists.arrays
 
 
 class Segment:
@@ -53,17 +50,15 @@ class Segment:
 
     @cached_property
     def corpus(self) -> Corpus:
+        if self.lists is not None:
+            return ListedCorpus(self.rows, self.lists)
         corpus = Corpus(self.rows)
-        if saved := dict(self._lists):
-            evidence = Evidence(*(saved[name] for name in Evidence._fields))
-            lists = Lists(saved["centroids"], evidence, float(saved["recall"]), int(saved["trained_rows"]))
-            corpus = ListedCorpus(self.rows, saved["lists"], lists)
         corpus.prepare()
         return corpus
 
-    @property
+    @cached_property
     def lists(self) -> Lists | None:
-        return lists_of(self.corpus) if self._lists else None
+        return Lists(self._lists) if self._lists else None
 
     def search_arrays(self) -> dict[str, Arrays]:
         """Return the `lists` and `codes` to make this segment again with."""
@@ -71,7 +66,7 @@ class Segment:
 
     def keeping(self, live: Array, rows: Rows) -> "Segment":
         """Return a segment that answers as the live rows of this one do. `rows` is a copy of those."""
-        lists = {**self._lists, "lists": self._lists["lists"][live]} if self._lists else None
+        lists = None if self.lists is None else self.lists.keeping(live, rows).arrays
         return Segment(rows, self.table[np.flatnonzero(live)], lists=lists)
 
     def __len__(self) -> int:

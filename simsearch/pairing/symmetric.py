@@ -11,7 +11,7 @@ from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.lists import ListedCorpus
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
-from simsearch.search.training import train
+from simsearch.search.training import train_lists
 
 LEAST_ROWS = 40_000  # with fewer, finding the floors costs more than it saves
 _FLOOR_RECALL = 0.5
@@ -36,10 +36,10 @@ def from_half_of_the_pairs(rows: Rows, k: int, threshold: float | None) -> Hits 
     look only at those before it.
     """
     count, everyone = len(rows), np.arange(len(rows))
-    rough = train(rows, _FLOOR_RECALL, None) if count >= LEAST_ROWS else None
-    if not isinstance(rough, ListedCorpus) or not rough.lists.probes(k, threshold):
+    rough = train_lists(rows, _FLOOR_RECALL, None) if count >= LEAST_ROWS else None
+    if rough is None:
         return None
-    floors = search(rough, rows, k=k, threshold=threshold, skip=everyone).kth_scores(count, k)
+    floors = search(ListedCorpus(rows, rough), rows, k=k, threshold=threshold, skip=everyone).kth_scores(count, k)
     del rough
 
     order = np.argsort(-floors, kind="stable")

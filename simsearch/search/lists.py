@@ -1,108 +1,153 @@
-"""Inverted lists, and the measurements that say how many of them a search must probe."""
+"""Inverted lists of sign codes, and searching them."""
 
 import math
-from bisect import bisect_left
+import threading
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
-from simsearch.kernels.jit import Array
-from simsearch.search.corpus import Corpus, Slots
-from simsearch.search.hits import ranks_of
-from simsearch.search.router import Router
+from simsearch import parallel
+from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.lookup import PANEL_SLOTS
+from simsearch.kernels.probing import Centroids, fill_nearness, probe
+from simsearch.kernels.signs import Basis
+from simsearch.kernels.visits import ALLOWED
+from simsearch.progress import progress
+from simsearch.search.corpus import Corpus
+from simsearch.search.hits import Hits, concatenate, require_few_hits
+from simsearch.search.reach import DEPTHS, at_depth, rules_for
 from simsearch.search.rows import Rows
+from simsearch.search.schedule import Request
+from simsearch.search.sign_codes import code_lists
 
-SAMPLE_QUERIES = 2000
-DEPTH = 128  # neighbours measured per sample query: k = 100, with a fifth of the rows removed
-_STANDARD_ERRORS = 2.5
-_MOST_PROBED_SHARE = 0.5  # past this, an exact scan is as fast
+_TASK_QUERIES = 16, 320  # the fewest that repay a thread, and the most that one takes at once
+_USUAL_HITS = 256  # per query: the room to start with
+_ALL_LIVE = frozen(np.empty(0, bool))
+_SAMPLED_PLACES = np.sort(np.random.default_rng(0).random(256))
 
 
-class Evidence(NamedTuple):
-    """True hits of sample queries, in a search's order, each with the number of probes that finds it."""
+@lru_cache(maxsize=64)
+def _sampled_rows(count: int) -> Array:
+    return (_SAMPLED_PLACES * count).astype(np.int64)
 
-    query: Array
-    score: Array
-    needed: Array
 
-    def take(self, which: Array) -> "Evidence":
-        return Evidence(self.query[which], self.score[which], self.needed[which])
-
-    def recalls(self, probes: int) -> tuple[Array, Array]:
-        """Return the recall and the number of true hits, for each query that has any."""
-        true = np.bincount(self.query)
-        return np.bincount(self.query, self.needed <= probes)[true > 0] / true[true > 0], true[true > 0]
-
-    def probes_for(self, recall: float) -> int | None:
-        """Return the fewest probes whose mean recall clears the target by a margin; None if the sample is too small."""
-
-        def enough(probes: int) -> bool:
-            recalls, true = self.recalls(probes)
-            over_hits = (recalls * true).sum() / true.sum()
-            recalls = np.append(recalls, 0.0)  # one imagined failure keeps a small, lucky sample from passing
-            margin = _STANDARD_ERRORS * recalls.std() / math.sqrt(len(recalls))
-            return bool(min(recalls.mean(), over_hits) - margin >= recall)
-
-        most = int(self.needed.max(initial=0))
-        return bisect_left(range(most + 1), True, lo=1, key=enough) if most and enough(most) else None
+def _share(mask: Array) -> float:
+    """Return about what share of the rows a mask passes, without a pass over them all."""
+    return (
+        (np.count_nonzero(mask.take(_sampled_rows(len(mask)))) + 1) / (len(_SAMPLED_PLACES) + 1) if len(mask) else 1.0
+    )
 
 
 class Lists:
-    def __init__(self, centroids: Array, evidence: Evidence, recall: float, trained_rows: int) -> None:
-        self.centroids, self.evidence, self.recall = centroids, evidence, recall
-        self.trained_rows = trained_rows  # how many rows there were when the evidence was gathered
-        self.router = Router(centroids)
-        self.probes = lru_cache(maxsize=64)(self._probes)
+    """Immutable. `arrays` is all their state: what `sign_codes.code_lists` makes and `training` measures."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = arrays = {name: frozen(array) for name, array in arrays.items()}
+        self._basis, self._centroids = (
+            Basis(arrays["mean"], arrays["flips"]),
+            Centroids(arrays["planes"], arrays["weights"]),
+        )
+        self._coded = arrays["panels"], arrays["bounds"], arrays["slot_rows"]
+        self._plans: dict[int | None, tuple[Array, float]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Lists, (self.centroids, self.evidence, self.recall, self.trained_rows)
+        return Lists, (self.arrays,)
+
+    @property
+    def centroids(self) -> Array:
+        return self.arrays["centroids"]
+
+    @property
+    def measured_recall(self) -> float:
+        """The mean recall of the sample queries at k = 10."""
+        return float(self.arrays["measured_recall"])
 
     @property
     def nbytes(self) -> int:
-        return int(self.centroids.nbytes * 5 // 4 + sum(array.nbytes for array in self.evidence))
+        return sum(array.nbytes for array in self.arrays.values())
 
-    def worthwhile(self, probes: int | None) -> int | None:
-        return probes if probes is not None and probes <= _MOST_PROBED_SHARE * len(self.centroids) else None
+    def probes(self, k: int) -> int:
+        """Return how many lists a search must probe if it takes the same number for every query, as FAISS does."""
+        deeper = max(1, k / DEPTHS[-1])
+        return min(len(self.centroids), math.ceil(at_depth(self.arrays["probes"], k) * deeper))
 
-    def _probes(self, k: int | None, threshold: float | None) -> int | None:
-        """Return the probes that a search needs; None if it goes deeper than was measured, or should be exact."""
-        evidence, ranks = self.evidence, ranks_of(self.evidence.query)
-        if not len(ranks):
-            return None
-        wanted = ranks <= min(k or DEPTH, DEPTH)
-        if threshold is not None:
-            # Where few queries reach the threshold, lower it until enough do: farther rows are harder to find.
-            best_scores = np.sort(evidence.score[ranks == 1])[::-1]
-            enough_queries = max(500, int(8 / (1 - self.recall)))
-            wanted &= evidence.score >= min(threshold, float(best_scores[:enough_queries][-1]))
-        if k is None or k > DEPTH:
-            cut_short = np.count_nonzero(wanted & (ranks == ranks.max()))
-            if cut_short > np.count_nonzero(ranks == 1) * (1 - self.recall):
-                return None
-        return self.worthwhile(evidence.take(wanted).probes_for(self.recall))
+    def of_rows(self, row_count: int) -> Array:
+        """Return each row's list, or -1."""
+        _panels, bounds, slot_rows = self._coded
+        lists = np.full(row_count + 1, -1, np.int32)  # the last is for empty slots
+        lists[slot_rows] = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), PANEL_SLOTS * np.diff(bounds))
+        return lists[:-1]
 
-    def measured_recall(self, k: int) -> float:
-        probes = self.probes(k, None)
-        if probes is None:
-            return 1.0
-        return float(self.evidence.take(ranks_of(self.evidence.query) <= k).recalls(probes)[0].mean())
+    def keeping(self, live: Array, rows: Rows) -> "Lists":
+        """Return the same lists with the live rows alone. `rows` is a copy of those."""
+        return Lists(self.arrays | code_lists(rows, self.centroids, self.of_rows(len(live))[live], lambda count: None))
+
+    def nearness(self, queries: Array) -> tuple[Array, Array]:
+        """Return each query's nearness to each list, and the queries' lengths."""
+        nearness, lengths = (
+            np.empty((len(queries), self._centroids.weights.shape[1]), np.float32),
+            np.empty(len(queries)),
+        )
+        fill_nearness(nearness, lengths, queries, self._basis, self._centroids)
+        return nearness[:, : len(self.centroids)], lengths
+
+    def _plan(self, depth: int | None) -> tuple[Array, float]:
+        if depth not in self._plans:
+            rules = rules_for(self.arrays["depth_rules"], self.arrays["threshold_rules"], depth)
+            self._plans[depth] = rules, float(self.arrays["margin"])
+        return self._plans[depth]
+
+    def search(self, rows: Rows, request: Request, live: Array | None) -> Hits:
+        """Search the rows that these lists were made of. A query's hits do not depend on the other queries."""
+        queries, cutoffs, _groups, rules, k, max_hits, _engine = request
+        live = _ALL_LIVE if live is None else frozen(live)
+        # Leaving rows out pushes the k-th hit deeper.
+        depth = k and round(min(k / _share(rules[ALLOWED]) / _share(live), DEPTHS[-1]))
+        stored = rows.unchecked, rows.checksums, rows.metric == "cosine"
+        given = queries.matrix, queries.defined, cutoffs, k or 0, rules, live
+        own = stored, self._basis, self._centroids, self._coded, *self._plan(depth)
+        lock, hit_count = threading.Lock(), 0
+
+        def search_span(first: int, stop: int) -> Hits:
+            nonlocal hit_count
+            parts, room = [], (stop - first) * min(k or _USUAL_HITS, _USUAL_HITS)
+            while True:
+                found = Hits.empty(room)
+                count, following = probe(*found, first, stop, *given, *own)
+                parts.append(found if count == room else found.take(slice(count)))
+                with lock:
+                    hit_count += count
+                is_stuck = following == first  # one query has at least as many hits as there is room
+                require_few_hits(hit_count + room * is_stuck, max_hits)
+                if following == stop:
+                    return concatenate(parts)
+                parallel.checkpoint()
+                first, room = following, 8 * room if is_stuck else room
+
+        if len(cutoffs) < _TASK_QUERIES[0]:
+            return search_span(0, len(cutoffs))
+
+        def run_task(span: tuple[int, int]) -> Hits:
+            hits = search_span(*span)
+            advance(span[1] - span[0])
+            return hits
+
+        most = min(_TASK_QUERIES[1], -(-len(cutoffs) // parallel.thread_count()))
+        with progress("Searching", len(cutoffs)) as advance:
+            return concatenate(parallel.run(run_task, parallel.spans(len(cutoffs), most)))
 
 
 class ListedCorpus(Corpus):
-    """A corpus whose groups are inverted lists, of which a search may visit only the nearest."""
+    """A corpus that also has inverted lists. It makes int8 codes only if it is searched exactly."""
 
-    def __init__(self, rows: Rows, groups: Array | Slots, lists: Lists) -> None:
-        super().__init__(rows, groups)
+    def __init__(self, rows: Rows, lists: Lists) -> None:
+        super().__init__(rows)
         self.lists = lists
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ListedCorpus, (self.rows, Slots(self.order, self.bounds), self.lists)
+        return ListedCorpus, (self.rows, self.lists)
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.lists.nbytes
-
-
-def lists_of(corpus: Corpus) -> Lists | None:
-    return corpus.lists if isinstance(corpus, ListedCorpus) else None

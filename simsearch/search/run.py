@@ -1,5 +1,6 @@
 """The one search, exact or through inverted lists."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from simsearch.kernels.tile import instruction_set
 from simsearch.kernels.visits import as_rules
 from simsearch.options import finite_number, whole_number
 from simsearch.search.corpus import Corpus
-from simsearch.search.exact import refill, search_exactly
+from simsearch.search.exact import search_exactly
 from simsearch.search.hits import Hits
-from simsearch.search.lists import SAMPLE_QUERIES, Evidence, Lists, lists_of
+from simsearch.search.lists import ListedCorpus
 from simsearch.search.rows import Rows
-from simsearch.search.schedule import NO_GROUPS, Engine, Probing, Request, run
+from simsearch.search.schedule import NO_GROUPS, Engine, Request
+
+_NARROW_FILTER = 16  # a filter that passes at most this many times the root of the row count is searched exactly
 
 
 def cosine_threshold(threshold: float) -> float:
@@ -73,31 +76,23 @@ def search(
     cutoffs.fill(-np.inf if threshold is None else threshold if abs(threshold) <= FLOAT32_MAX else threshold * np.inf)
     if floors is not None:
         np.maximum(cutoffs, floors, out=cutoffs)
+    wanted = NO_GROUPS if groups is None else np.array(groups, np.int64).reshape(len(queries), -1)
+    k = None if k is None or k >= len(corpus.order) else int(k)
+    lists = corpus.lists if isinstance(corpus, ListedCorpus) else None
+    if lists is not None and not exact and groups is None and queries.metric == corpus.rows.metric:
+        if allowed is None or not _is_narrow(allowed):
+            rules = as_rules(allowed, skip, after, before, ceilings)
+            return lists.search(corpus.rows, Request(queries, cutoffs, wanted, rules, k, max_hits, engine), live)
+        corpus, allowed = corpus.restricted(allowed), None
     mask = allowed if live is None else live if allowed is None else allowed & live
     rules = as_rules(mask, skip, after, before, ceilings)
-    wanted = NO_GROUPS if groups is None else np.array(groups, np.int64).reshape(-1, 1)
-    k = None if k is None or k >= len(corpus.order) else int(k)
-    request = Request(queries, cutoffs, wanted, rules, k, max_hits, engine)
-
-    lists = lists_of(corpus)
-    if lists is None or exact or groups is not None or queries.metric != corpus.rows.metric:
-        return search_exactly(corpus, request)
-    probes = None
-    if allowed is None and ceilings is None:
-        # Removed rows push the k-th live one deeper. With `before` or `after`, any row may be the best.
-        left = len(corpus.rows) if live is None else max(1, int(np.count_nonzero(live)))
-        depth = None if k is None or before is not None or after is not None else round(k * lists.trained_rows / left)
-        probes = lists.probes(depth, threshold)
-    if probes is None and len(queries) >= 2 * SAMPLE_QUERIES:
-        probes = _probes_measured_on(corpus, lists, request)
-    if probes is None:
-        return search_exactly(corpus, request)
-    return refill(corpus, request, run(corpus, request, Probing(probes, lists.router.nearest)))
+    return search_exactly(corpus, Request(queries, cutoffs, wanted, rules, k, max_hits, engine))
 
 
-def _probes_measured_on(corpus: Corpus, lists: Lists, request: Request) -> int | None:
-    """Choose the probes by searching some of these very queries exactly, where the build's evidence says nothing."""
-    sample = request.take(np.random.default_rng(0).permutation(len(request.queries))[: SAMPLE_QUERIES // 2])
-    hits = search_exactly(corpus, sample)
-    needed = lists.router.probes_to_reach(sample.queries.matrix, hits.query, corpus.groups()[hits.row])
-    return lists.worthwhile(Evidence(hits.query, hits.score, needed).probes_for(lists.recall))
+def _is_narrow(allowed: Array) -> bool:
+    most = _NARROW_FILTER * math.isqrt(len(allowed))
+    middle = len(allowed) // 2
+    # Most wide filters show themselves in a short stretch, which spares a single query a pass over all rows.
+    return all(
+        np.count_nonzero(part) <= most for part in (allowed[max(0, middle - 2 * most) : middle + 2 * most], allowed)
+    )

@@ -14,7 +14,12 @@ TARGETS = {
     "avx2": {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": AVX2},
     "sse2": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse,+sse2"},
 }
-PROPERTIES = ["tests/search/test_exact.py", "tests/index/test_recall.py", "-k", "brute or rules or widest or refilled"]
+PROPERTIES = [
+    "tests/search/test_exact.py",
+    "tests/index/test_recall.py",
+    "-k",
+    "brute or rules or widest or odd_widths",
+]
 
 
 def run_python(arguments, settings):

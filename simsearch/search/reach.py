@@ -1,0 +1,105 @@
+"""How far a search must probe to reach a recall target, measured on sample queries.
+
+A list's *nearness* is its centroid's score with the query. Under a *rule*, a query probes a list if any of these holds:
+
+- it is among the nearest few;
+- its nearness is close to that of the nearest list, which takes a query that lies between topics to all of them;
+- its nearness is close to the query's cut-off (its k-th score so far), which takes a query with poor hits farther.
+
+A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from simsearch.kernels.jit import Array
+from simsearch.kernels.probing import BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS
+
+MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
+DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
+_USUAL_SHARE = 0.8  # of the sample
+_LEAST_WIDENING, _MOST_WIDENING = 0.3, 2.0
+_STANDARD_ERRORS = 2.0
+
+
+class Evidence(NamedTuple):
+    """The true hits of sample queries scaled to unit length: a row for each query, padded with NaN scores."""
+
+    score: Array
+    nearness: Array  # of the hit's list
+    place: Array  # of that list among the query's lists, from 1
+    nearest: Array  # one column: the nearness of the query's first list
+
+
+def surely_reached(recalls: Array) -> float:
+    """Return a mean that other queries like these will reach. An imagined failure keeps a small sample from passing."""
+    recalls = np.append(recalls, 0.0)
+    return float(recalls.mean() - _STANDARD_ERRORS * recalls.std() / math.sqrt(len(recalls)))
+
+
+def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count: int, slope: float) -> list[float]:
+    """Return the cheapest rule that finds enough of a search's hits, or else one that probes every list."""
+    wanted = evidence.score[:, :k] >= threshold
+    cutoffs = (
+        np.fmin.reduce(evidence.score[:, :k], axis=1) if threshold == -math.inf else np.full(len(wanted), threshold)
+    )
+    query, depth = np.nonzero(wanted)
+    counts = np.bincount(query, minlength=len(wanted))
+    has_hits, nearest, nearness = counts > 0, evidence.nearest[:, 0], evidence.nearness[query, depth]
+    if not len(query):
+        return [-math.inf, list_count, 0.0, 0.0, 0.0, 0.0, slope]
+    usual = [float(np.quantile(values[has_hits], 1 - _USUAL_SHARE)) for values in (nearest, cutoffs)]
+    widening = slope * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
+    needs = evidence.place[query, depth], nearest[query] - nearness, cutoffs[query] - nearness
+    ordered = [np.sort(need) for need in needs]
+
+    # Each condition alone may miss the same share of hits; the third twice that, as it serves unlike queries worst.
+    rule, safe, risky = [list_count, 0.0, 0.0], 0.0, min(1.0, 6 * (1 - recall))
+    for _ in range(9):
+        share = (safe + risky) / 2
+        places = [int((len(query) - 1) * max(0, 1 - share * times)) for times in (1, 1, 2)]
+        limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
+        found = (needs[0] <= limits[0]) | (needs[1] <= limits[1] + widening) | (needs[2] <= limits[2] + widening)
+        if surely_reached(np.bincount(query, found, len(wanted))[has_hits] / counts[has_hits]) >= recall:
+            rule, safe = limits, share
+        else:
+            risky = share
+    return [float(np.median(cutoffs[has_hits])), *rule, *usual, slope]
+
+
+def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: int) -> dict[str, Array]:
+    """Return a rule for each of `DEPTHS` and for some thresholds, whose lists hold this share of the true hits."""
+    fit = partial(_fit, recall=recall, list_count=list_count)
+    # The widening follows how the gap grows as the sample's own cut-offs fall, less what the third condition adds.
+    shallow, deep = (fit(evidence, k, -math.inf, slope=_LEAST_WIDENING) for k in (10, MOST_HITS))
+    growth = (deep[BELOW_NEAREST] - shallow[BELOW_NEAREST]) / max(shallow[FROM_CUTOFF] - deep[FROM_CUTOFF], 1e-30)
+    fit = partial(fit, slope=min(max(0.6 * growth, _LEAST_WIDENING), _MOST_WIDENING))
+
+    searches = [(evidence, k) if k <= MOST_HITS else (thinned, k // THINNING) for k in DEPTHS]
+    probes = [np.nanquantile(own.place[:, :k], recall, method="higher") for own, k in searches]
+    tenth = np.fmin.reduce(evidence.score[:, :10], axis=1)
+    thresholds = np.unique([*np.quantile(tenth, [0.2, 0.5, 0.8]), *np.quantile(evidence.score[:, 0], [0.3, 0.6])])
+    rules = [fit(own, k, -math.inf) for own, k in searches] + [fit(evidence, MOST_HITS, bar) for bar in thresholds]
+
+    # Shallow searches find most hits in the first list or two, which says little of queries that do not.
+    table, floored = np.array(rules, np.float32), [LEAST_LISTS, BELOW_NEAREST]
+    table[:, floored] = np.maximum(table[:, floored], table[DEPTHS.index(3), floored])
+    by_depth, by_threshold = np.split(table, [len(DEPTHS)])
+    lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search
+    return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}
+
+
+def at_depth(values: Array, k: int) -> float:
+    """Interpolate values that were measured for `DEPTHS`."""
+    return float(np.interp(math.log(k), np.log(DEPTHS), values))
+
+
+def rules_for(depth_rules: Array, threshold_rules: Array, k: int | None) -> Array:
+    """Return a search's rules. A query takes the last whose FROM_CUTOFF its threshold reaches, or else the first."""
+    if k is None:
+        return np.array(threshold_rules)
+    own = np.array([at_depth(column, k) for column in depth_rules.T], np.float32)
+    return np.vstack([own, threshold_rules[threshold_rules[:, FROM_CUTOFF] > own[FROM_CUTOFF]]])

@@ -1,7 +1,8 @@
-"""`index build`, `index update`, `index info` and `search`."""
+"""`index build`, `index update`, `index info`, `index rows` and `search`."""
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
@@ -11,6 +12,7 @@ from typer import Argument, Option
 
 import simsearch as ss
 from simsearch.cli.declare import (
+    MEMORY,
     READING,
     TABLE,
     File,
@@ -37,7 +39,7 @@ index_commands = typer.Typer()
 commands.add_typer(
     index_commands,
     name="index",
-    help="Build, update or describe an index.",
+    help="Build, update, describe or read an index.",
     epilog="Example: simsearch index build products.parquet --on emb --id sku -o products.index",
 )
 
@@ -48,7 +50,7 @@ def id_type(index: "ss.Index") -> pl.DataType:
     return pl.Int64() if index.id is None else index.schema[index.id]
 
 
-@command(index_commands, "index build products.parquet --on emb --id sku -o products.index", READING)
+@command(index_commands, "index build products.parquet --on emb --id sku -o products.index", [*READING, MEMORY])
 def build(
     run: "Run",
     file: File,
@@ -66,8 +68,7 @@ def build(
     """Index a file's vectors. Its other columns are kept, to filter by and to return."""
     data, typical = run.read(file), None if sample is None else run.read(sample)
     run.check_index_destination(out)
-    index = ss.Index.build(data, on, data.ids(id), metric=metric, recall=recall, sample=typical)
-    index.save(out)
+    index = ss.Index.build(data, on, id, metric=metric, recall=recall, sample=typical, out=out, **run.job_options)
     run.finish(f"{counted(len(index), 'row')} in the index")
 
 
@@ -82,24 +83,28 @@ def update(
     remove: Annotated[
         str | None, Option(metavar="FILE", help='Rows to remove first, by the index\'s id column (or "id").')
     ] = None,
+    remove_where: Annotated[
+        str | None, Option(metavar="SQL", help="Remove first the rows that pass, such as \"doc = 'd1'\".")
+    ] = None,
     out: Annotated[str | None, out_option("Save the result here, and leave INDEX as it is.")] = None,
 ) -> None:
     """Add, replace and remove rows."""
-    if file is None and remove is None:
-        raise OptionError("give a file of rows to add, --remove, or both")
-    if out is not None:
-        run.check_index_destination(out)
-    saved = run.read_index(index, to_change=out is None)
-    removed = 0
-    if remove is not None:
-        gone = run.read(remove)
-        removed = saved.remove(gone.frame([gone.like(saved.id or "id", id_type(saved))]).to_series())
-    if file is not None:
-        data = run.read(file)
-        on = data.vectors(on, preferred=saved.on)
-        spelling = {data.like(name, dtype): name for name, dtype in saved.schema.items()}
-        (saved.add if saved.id is None else saved.upsert)(data.frame().rename(spelling), on)
-    saved.save(index if out is None else out)
+    if file is None and remove is None and remove_where is None:
+        raise OptionError("give a file of rows to add, --remove or --remove-where")
+    gone, data = (None if path is None else run.read(path) for path in (remove, file))
+    elsewhere = None if out is None or Path(out).expanduser().resolve() == Path(index).expanduser().resolve() else out
+    if elsewhere is not None:
+        run.check_index_destination(elsewhere)
+    with ss.Index.editing(index) if elsewhere is None else nullcontext(run.read_index(index)) as saved:
+        removed = 0
+        if remove_where is not None:
+            removed += saved.remove(where=run.condition(remove_where, saved.schema))
+        if gone is not None:
+            removed += saved.remove(gone.frame([gone.like(saved.id or "id", id_type(saved))]).to_series())
+        if data is not None:
+            (saved.add if saved.id is None else saved.upsert)(data, on)
+        if elsewhere is not None:
+            saved.save(elsewhere)
     run.finish(f"{removed:,} removed, {counted(len(saved), 'row')} in the index")
 
 
@@ -107,6 +112,7 @@ def update(
 def info(run: "Run", index: IndexPath) -> None:
     """Check an index's files, and describe it. In a pipe the description is JSON."""
     found = run.read_index(index)
+    found.verify()
     facts = {"rows": len(found)} | {
         name: getattr(found, name) for name in ("undefined_rows", "width", "metric", "recall", "on", "id")
     }
@@ -122,6 +128,29 @@ def info(run: "Run", index: IndexPath) -> None:
     run.report([f"{name:<16}{fact}" for name, fact in shown.items() if fact is not None])
 
 
+@command(index_commands, "index rows products.index --columns sku,price -o products.csv", TABLE)
+def rows(
+    run: "Run",
+    index: IndexPath,
+    where: Annotated[str | None, Option(metavar="SQL", help='Only the rows that pass, such as "price < 10".')] = None,
+    columns: Annotated[
+        list[str] | None, columns_option("The columns to read. By default all but the vectors, which are not read.")
+    ] = None,
+) -> None:
+    """Read an index's rows. If its ids are row numbers, they come first, as the column row."""
+    from simsearch.index.as_table import ROW, IndexTable
+    from simsearch.tables.blocks import frame_of
+
+    saved = run.read_index(index)
+    table = IndexTable(saved, run.condition(where, saved.schema))
+    names = run.columns(columns, table.schema) or [name for name in table.schema if name != table.on]
+    numbers = [table.ids().alias(ROW)] if saved.id is None and ROW not in names else []
+    run.deliver(
+        frame_of([*(each[block.start : block.stop] for each in numbers), *block.read(names)])
+        for block in table.blocks(table.rows or 1)
+    )
+
+
 @command(commands, "search products.index queries.parquet -k 10 -o hits.parquet", TABLE + READING)
 def search(
     run: "Run",
@@ -133,6 +162,9 @@ def search(
     where: Where = None,
     by: Annotated[list[str] | None, columns_option("Match only rows whose keys equal the query's.")] = None,
     index_by: Annotated[list[str] | None, columns_option("The index's keys, if the names differ.")] = None,
+    distinct: Annotated[
+        list[str] | None, columns_option("The index's columns that name a document. Only its best row is returned.")
+    ] = None,
     columns: Annotated[list[str] | None, columns_option("The index's columns to return too.")] = None,
     exclude: Annotated[str | None, column_option("Each query's own id, whose row is left out.")] = None,
     max_hits: Annotated[int | None, Option(metavar="N", help="Refuse a result with more hits than this.")] = None,
@@ -153,6 +185,7 @@ def search(
     options = given(
         by=dict(zip(keys, index_keys, strict=True)) or None,
         where=run.condition(where, saved.schema),
+        distinct=run.columns(distinct, saved.schema),
         columns=run.columns(columns, saved.schema),
         exclude=exclude and data.like(exclude, id_type(saved)),
         max_hits=max_hits,

@@ -158,16 +158,11 @@ class Run:
     def is_index(self, path: str) -> bool:
         if not Path(path).expanduser().is_dir():
             return False
-        from simsearch.index.files import is_saved  # loads FAISS
+        from simsearch.index.files import is_saved  # loads Numba
 
         return is_saved(path)
 
-    def read_index(self, path: str, *, to_change: bool = False) -> "ss.Index":
-        if to_change and self.is_index(path):
-            from filelock import FileLock
-
-            # Two updates take turns, or the second to save would undo the first.
-            self._stack.enter_context(FileLock(Path(path, "simsearch-update.lock").expanduser()))
+    def read_index(self, path: str) -> "ss.Index":
         return ss.Index.load(path, mmap=True)
 
     def check_index_destination(self, path: str) -> None:

@@ -13,7 +13,7 @@ from simsearch.index.snapshot import ROW_NUMBER
 from simsearch.kernels.jit import Array
 from simsearch.search.driver import InMemory
 from simsearch.tables.blocks import Block, Table
-from simsearch.tables.inputs import UNNAMED, frame_of
+from simsearch.tables.inputs import frame_of
 
 ROW = "row"  # the row number, which stands in for the columns of a table that has only its vectors
 _BLOCK_BYTES = 16 << 20
@@ -41,11 +41,11 @@ class IndexTable(Table):
 
     def __init__(self, index: Index, where: pl.Expr | None = None) -> None:
         self._snapshot = snapshot = index.snapshot
-        self.metric, self.id, self.on = index.metric, index.id, index.on or UNNAMED
+        self.metric, self.id, self.on = index.metric, index.id, snapshot.vector_name
         self._passing = snapshot.passing(where)
         self._positions = snapshot.live_positions if any(snapshot.removed) else None  # None if every row is there
         if self._passing is not None:
-            self._positions = snapshot.live_positions[self._passing[snapshot.live_positions]]
+            self._positions = np.flatnonzero(self._passing)
         self._columns = snapshot.table
         if self.id is None:
             is_bare = self._columns.width == 1
@@ -85,11 +85,7 @@ class IndexTable(Table):
         )
 
     def _vectors(self, positions: Array) -> pl.Series:
-        if not self._snapshot.width:
-            return pl.Series(self.on, dtype=self.schema[self.on]).clear(len(positions))
-        stored = self._snapshot.rows_at(positions)
-        vectors = pl.Series(self.on, stored.matrix)
-        return vectors.zip_with(pl.Series(stored.defined), vectors.clear(len(stored))) if stored.undefined else vectors
+        return self._snapshot.as_column(self._snapshot.rows_at(positions))
 
     def visit(self, rows: Array, columns: Sequence[str]) -> Iterator[tuple[Array, pl.DataFrame, Array]]:
         if self.on not in columns:

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import xxhash
 from filelock import FileLock
 
 from simsearch import atomic
 from simsearch.errors import StorageError
 from simsearch.index import format_1, segment_files
-from simsearch.index.segment import SavedAs, Segment
+from simsearch.index.mapped import gather_rows
+from simsearch.index.segment import Arrays, SavedAs, Segment
 from simsearch.index.segment_files import Entry, checked_path, damaged, write_small_array
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.search.rows import Rows
@@ -109,6 +112,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield the folder, once no other thread or process is writing to it. The same thread may enter again."""
     folder = Path(path).expanduser().resolve()
     _require_replaceable(folder)
+    is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     with FileLock(folder / LOCK, is_singleton=True):
         _remove_unused(folder)
@@ -116,6 +120,10 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield folder
         finally:
             _remove_unused(folder)
+            if is_new and os.listdir(folder) == [LOCK]:  # nothing was saved
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    folder.rmdir()
 
 
 def publish(folder: Path, settings: Settings, segments: list[Entry], next_row_number: int, history: History) -> None:
@@ -165,6 +173,30 @@ def save(snapshot: Snapshot, folder: Path, history: History) -> None:
         history.require_current(folder, manifest)
     segments = [_save_segment(folder, segment, snapshot.version) for segment in snapshot.segments]
     publish(folder, snapshot.settings, segments, snapshot.next_row_number, history)
+
+
+class Packed(NamedTuple):
+    """An index's live rows, to be pickled."""
+
+    settings: Settings
+    segments: list[tuple[Rows, bytes, dict[str, Arrays]]]  # the vectors, the columns and the search arrays
+    next_row_number: int
+
+
+def pack(snapshot: Snapshot) -> Packed:
+    segments = []
+    for segment, live in zip(snapshot.segments, snapshot.live, strict=True):
+        kept = segment if live is None else segment.keeping(live, segment.rows.take(live))
+        segments.append((kept.rows, segment_files.as_arrow(kept.table), kept.search_arrays()))
+    return Packed(snapshot.settings, segments, snapshot.next_row_number)
+
+
+def unpack(packed: Packed) -> Snapshot:
+    segments = tuple(
+        Segment(gather_rows([(rows, np.arange(len(rows)))], rows.width), pl.read_ipc(columns), **arrays)
+        for rows, columns, arrays in packed.segments
+    )
+    return Snapshot(packed.settings, segments, (0,) * len(segments), packed.next_row_number)
 
 
 def _read(folder: Path, manifest: Entry, mmap: bool) -> Snapshot:

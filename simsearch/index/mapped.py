@@ -44,7 +44,7 @@ def scratch_file(folder: Path) -> IO[bytes]:
     return tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None)
 
 
-def _stretch_rows(width: int) -> int:
+def stretch_rows(width: int) -> int:
     return max(1, STRETCH_BYTES // (4 * width or 1))
 
 
@@ -52,7 +52,7 @@ def check_all(matrix: Array, checksums: Array) -> None:
     def check(span: tuple[int, int]) -> None:
         check_rows(matrix, checksums, np.arange(*span))
 
-    parallel.run(check, parallel.spans(len(matrix), _stretch_rows(matrix.shape[1])))
+    parallel.run(check, parallel.spans(len(matrix), stretch_rows(matrix.shape[1])))
 
 
 class RowFacts(NamedTuple):
@@ -97,7 +97,7 @@ class MappedRows(Rows):
             out[:] = self.unchecked[rows]
             return
         order, row_bytes = np.argsort(rows, kind="stable"), 4 * self.width
-        stretches = rows[order] // _stretch_rows(self.width)
+        stretches = rows[order] // stretch_rows(self.width)
         for places in np.split(order, np.flatnonzero(np.diff(stretches)) + 1):
             stretch = rows[places]
             check_rows(self._in_order, self.checksums, stretch)
@@ -122,7 +122,7 @@ class MappedRows(Rows):
 def in_stretches(parts: Sequence[tuple[Rows, Array]]) -> Iterator[Rows]:
     """Yield the chosen rows of each part, which must be ascending, a few megabytes at a time."""
     for rows, chosen in parts:
-        for span in parallel.spans(len(chosen), _stretch_rows(rows.width)):
+        for span in parallel.spans(len(chosen), stretch_rows(rows.width)):
             yield rows.take(slice(*span) if len(chosen) == len(rows) else chosen[slice(*span)])
 
 
@@ -160,7 +160,7 @@ def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
 def merge_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
     """Like `gather_rows`, but many mapped rows go to another file, since they may not fit in memory."""
     for rows, chosen in parts:
-        if isinstance(rows, MappedRows) and len(chosen) > _stretch_rows(width):
+        if isinstance(rows, MappedRows) and len(chosen) > stretch_rows(width):
             with scratch_file(rows.folder) as file:
                 return MappedRows(file, write_rows(file, in_stretches(parts), width), rows.metric, rows.folder)
     return gather_rows(parts, width)

@@ -1,26 +1,27 @@
 """From a user's search options to a snapshot's hits, and from hits to a frame."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from simsearch.errors import OptionError, SchemaError, require_columns, require_unused
-from simsearch.index.snapshot import Snapshot
+from simsearch.errors import Option, OptionError, SchemaError, require_columns, require_unused
+from simsearch.index.snapshot import Columns, Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits
 from simsearch.search.rows import Rows, read_rows, report_undefined
-from simsearch.tables.inputs import Input, read_input
+from simsearch.tables.blocks import column_list
+from simsearch.tables.inputs import Input, TableLike, read_input
+from simsearch.tables.keys import require_plain
 
 DEFAULT_K = 10
-MAX_HITS = 50_000_000
 _HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.uint32()})
 _NO_POSITIONS = pl.Series(dtype=pl.Int64)
 
 Keys = str | Sequence[str] | Mapping[str, str]
-Columns = str | pl.Expr | Sequence[str | pl.Expr]
+Ids = Hashable | Iterable[Any]  # one id, or a collection of them
 
 
 def default_k(k: int | None, threshold: float | None) -> int | None:
@@ -28,51 +29,76 @@ def default_k(k: int | None, threshold: float | None) -> int | None:
     return DEFAULT_K if k is None and threshold is None else k
 
 
-def read_queries(snapshot: Snapshot, queries: Any, on: str | None) -> tuple[Input, Rows]:
-    given = read_input(queries, on, name="the queries", preferred=snapshot.settings.on)
+def _key_names(by: Keys) -> dict[str, str]:
+    return dict(by) if isinstance(by, Mapping) else {name: name for name in ([by] if isinstance(by, str) else by)}
+
+
+def met_types(snapshot: Snapshot, by: Keys | None, exclude: Ids | None) -> dict[str, pl.DataType]:
+    """Return the index's types for the queries' key and id columns, which a CSV file's text is then read as."""
+    types = {exclude: snapshot.ids.dtype} if isinstance(exclude, str) else {}
+    if by is not None:
+        require_columns(_key_names(by).values(), snapshot.kept_schema)
+        types |= {ours: snapshot.kept_schema[theirs] for ours, theirs in _key_names(by).items()}
+    return types
+
+
+def read_queries(
+    snapshot: Snapshot, queries: TableLike, on: str | None, like: dict[str, pl.DataType] | None = None
+) -> tuple[Input, Rows]:
+    given = read_input(queries, on, name="the queries", preferred=snapshot.settings.on, like=like)
     rows = read_rows(given.vectors, snapshot.settings.metric, width=snapshot.width)
     report_undefined(f"{given.vectors.type.name} of the queries" if given.on else "the query set", rows.undefined)
     return given, rows
 
 
-def as_ids(ids: Any) -> pl.Series:
-    """Read one id, or a collection of them."""
+def as_ids(ids: Ids) -> pl.Series:
     if isinstance(ids, pl.Series):
         return ids
-    if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__iter__"):
-        ids = [ids]
+    many: Any = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes | dict) else [ids]
     try:
-        return pl.Series("id", list(ids) if isinstance(ids, set | frozenset) else ids)
+        return pl.Series("id", list(many) if isinstance(many, set | frozenset) else many)
     except (TypeError, OverflowError) as error:
         raise SchemaError(f"the ids should be of one type: {str(error).splitlines()[0]}") from None
 
 
 def _table_of(given: Input, option: str, advice: str = "") -> pl.DataFrame:
     if given.others is None:
-        raise OptionError(f"{option} names a column, but the queries came without a table{advice}")
+        raise OptionError(Option(option), f" names a column, but the queries came without a table{advice}")
     return given.others
 
 
-def query_keys(snapshot: Snapshot, given: Input, by: Keys) -> pl.DataFrame:
+def query_keys(given: Input, by: Keys) -> pl.DataFrame:
     """Return the queries' key columns, under the index's names for them."""
-    names = dict(by) if isinstance(by, Mapping) else {name: name for name in ([by] if isinstance(by, str) else by)}
+    names = _key_names(by)
     if not names:
-        raise OptionError("by must name at least one column")
+        raise OptionError(Option("by"), " must name at least one column")
     table = _table_of(given, "by")
     require_columns(names, table.columns)
-    require_columns(names.values(), snapshot.kept_schema)
     return pl.DataFrame({theirs: table[ours] for ours, theirs in names.items()})
 
 
-def own_positions(snapshot: Snapshot, given: Input, exclude: Any) -> Array:
+def own_positions(snapshot: Snapshot, given: Input, exclude: Ids) -> Array:
     if isinstance(exclude, str):
         table = _table_of(given, "exclude", f"; to leave out one id, pass [{exclude!r}]")
         require_columns([exclude], table.columns)
         exclude = table[exclude]
     ids = as_ids(exclude)
     if len(ids) != given.vectors.rows:
-        raise OptionError(f"exclude must give one id per query; found {len(ids):,} for {given.vectors.rows:,}")
+        raise OptionError(
+            Option("exclude"), f" must give one id per query; found {len(ids):,} for {given.vectors.rows:,}"
+        )
     return snapshot.positions_of(ids)
+
+
+def documents(snapshot: Snapshot, distinct: str | Sequence[str]) -> pl.DataFrame:
+    """Return the columns that name the document at each position."""
+    names = column_list("distinct", distinct)
+    if not names:
+        raise OptionError(Option("distinct"), " must name at least one column")
+    require_columns(names, snapshot.kept_schema)
+    for name in names:
+        require_plain(name, snapshot.kept_schema[name])
+    return pl.DataFrame([snapshot.table.get_column(name).alias(str(place)) for place, name in enumerate(names)])
 
 
 def _kept_columns(snapshot: Snapshot, columns: Columns, positions: pl.Series) -> list[pl.Series]:

@@ -69,12 +69,16 @@ class Segment:
         lists = None if self.lists is None else self.lists.keeping(live, rows).arrays
         return Segment(rows, self.table[np.flatnonzero(live)], lists=lists)
 
+    def verify(self) -> None:
+        """Read whatever is mapped, which checks it."""
+        dict(self._lists), dict(self._codes), self.rows.matrix
+
     def __len__(self) -> int:
         return len(self.removed_in)
 
     @property
     def nbytes(self) -> int:
-        arrays = self.rows.unchecked.nbytes + self.rows.defined.nbytes + self.removed_in.nbytes
+        arrays = self.rows.nbytes + self.removed_in.nbytes
         grouped = 0 if self._grouping is None else self.rows.unchecked.nbytes // 4  # its own codes
         return int(arrays + self.corpus.nbytes + grouped + self.table.estimated_size())
 

@@ -91,20 +91,23 @@ def as_arrow(table: pl.DataFrame) -> bytes:
     return table.write_ipc(None, compat_level=pl.CompatLevel.oldest(), record_batch_size=max(1, len(table))).getvalue()
 
 
-def write_columns(folder: Path, table: pl.DataFrame) -> Entry:
-    content = as_arrow(table)
-    with _new_file(folder, "columns", "arrow") as (file, entry):
-        file.write(content)
-    return entry | {"xxh3_128": xxhash.xxh3_128_hexdigest(content)}
+def write_columns(folder: Path, table: pl.DataFrame) -> list[Entry]:
+    entries, step = [], max(1, int(len(table) * COLUMN_FILE_BYTES // max(1, table.estimated_size())))
+    for start in range(0, len(table) or 1, step):
+        content = as_arrow(table[start : start + step])
+        with _new_file(folder, "columns", "arrow") as (file, entry):
+            file.write(content)
+        entries.append(entry | {"xxh3_128": xxhash.xxh3_128_hexdigest(content)})
+    return entries
 
 
-def write_arrays(folder: Path, rows: MappedRows, segment: Segment) -> Entry:
-    """Write arrays one after another, each on a cache line and with a checksum of its own."""
+def finish_segment(folder: Path, vectors: Entry, columns: list[Entry], rows: MappedRows, segment: Segment) -> Entry:
+    """Write the arrays one after another, each on a cache line and with a checksum. Return the segment's entry."""
     groups = {"rows": RowFacts(rows.defined, rows.checksums)._asdict(), **segment.search_arrays()}
     with _new_file(folder, "arrays", "bin") as (file, entry):
         for group, arrays in groups.items():
             entry[group] = {name: _write_array(file, array) for name, array in arrays.items()}
-    return entry
+    return {"rows": len(rows), "width": rows.width, "vectors": vectors, "columns": columns, "arrays": entry}
 
 
 def _write_array(file: IO[bytes], array: Array) -> Entry:
@@ -127,12 +130,9 @@ def write_segment(folder: Path, segment: Segment, live: Array) -> Entry:
                 yield stretch
                 advance(len(stretch))
 
-    table = segment.table if whole else segment.table[chosen]
-    step = max(1, int(len(table) * COLUMN_FILE_BYTES // (table.estimated_size() + 1)))
-    columns = [write_columns(folder, table[start : start + step]) for start in range(0, len(table) or 1, step)]
+    columns = write_columns(folder, segment.table if whole else segment.table[chosen])
     vectors, rows = write_vectors(folder, stretches(), segment.rows.width, segment.rows.metric)
-    arrays = write_arrays(folder, rows, segment if whole else segment.keeping(live, rows))
-    return {"rows": len(rows), "width": rows.width, "vectors": vectors, "columns": columns, "arrays": arrays}
+    return finish_segment(folder, vectors, columns, rows, segment if whole else segment.keeping(live, rows))
 
 
 class _SavedArrays(Mapping[str, Array]):
@@ -165,8 +165,11 @@ def read_columns(paths: Iterable[Path], mmap: bool) -> pl.DataFrame:
     def read(path: Path) -> pl.DataFrame:
         if mmap:
             with path.open("rb") as file, suppress(pa.ArrowNotImplementedError):  # PyArrow has no 128-bit integers
-                table = pa.ipc.open_file(pa.py_buffer(mapped.map_file(file))).read_all()
-                return pl.DataFrame(dict(zip(table.column_names, pl.DataFrame(table), strict=True)))
+                content = mapped.map_file(file)
+                table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
+                frame = pl.DataFrame(dict(zip(table.column_names, pl.DataFrame(table), strict=True)))
+                mapped.release(content)  # Polars has read through any text
+                return frame
         return pl.read_ipc(path.read_bytes())
 
     return pl.concat(map(read, paths), how="vertical_relaxed", rechunk=False)

@@ -7,11 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from simsearch.errors import DataError
+from simsearch.index import flat
+from simsearch.index.building import new_segment, report_undefined_rows, table_with_ids
 from simsearch.index.mapped import merge_rows
-from simsearch.index.segment import Segment, lists_for
+from simsearch.index.segment import Segment
 from simsearch.index.snapshot import Settings, Snapshot
 from simsearch.kernels.jit import Array
-from simsearch.search.rows import Rows
+from simsearch.search.rows import Rows, read_rows
+from simsearch.tables.inputs import Input
+from simsearch.tables.keys import check_ids, conform
 
 # A segment is rewritten once it is down to this share of the rows it was built with.
 LEAST_LIVE_SHARE = 0.8
@@ -39,17 +44,29 @@ class _Part(NamedTuple):
         return self.live_count if self.can_stay and self.segment is not None and self.segment.saved_as else 0
 
 
-def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
-    return Segment(rows, table, lists=lists_for(rows, settings.recall, settings.sample))
+def append(before: Snapshot, given: Input, publish: Callable[[Snapshot], None], *, replace: bool) -> None:
+    table, positions = table_with_ids(given, before.id_name, before.next_row_number), np.empty(0, np.int64)
+    if before.id_name is not None:
+        check_ids(table.to_series())
+    table = conform(table, before.schema)
+    rows = read_rows(given.vectors, before.settings.metric, width=before.width, allocate=flat.allocate)
+    if before.id_name is not None:
+        positions = before.positions_of(table.to_series())
+    if not replace and (positions >= 0).any():
+        row = int((positions >= 0).argmax())
+        raise DataError(f"id {table[row, 0]!r} at row {row} is in the index already; use upsert to replace it")
+    apply(before, positions, (rows, table), publish)
+    report_undefined_rows(given, rows)
 
 
 def apply(
-    before: Snapshot, removals: Array, added: tuple[Rows, pl.DataFrame] | None, publish: Callable[[Snapshot], None]
-) -> None:
-    """Publish `before` without the rows at the distinct positions `removals`, and with `added` at the end.
+    before: Snapshot, positions: Array, added: tuple[Rows, pl.DataFrame] | None, publish: Callable[[Snapshot], None]
+) -> int:
+    """Publish `before` without the rows at `positions` (-1 is none), and with `added`. Return how many were removed.
 
     The marks carry the next version, so no snapshot sees them until then. If anything fails, they are taken back.
     """
+    removals = np.unique(positions[positions >= 0])
     version = before.version + 1
     owners = np.searchsorted(before.starts, removals, "right") - 1
     marks = [removals[owners == number] - before.starts[number] for number in range(len(before.segments))]
@@ -72,6 +89,7 @@ def apply(
                 segment.removed_in[rows] = 0
         else:
             publish(after)
+    return len(removals)
 
 
 def _runs(parts: list[_Part]) -> list[list[_Part]]:

@@ -54,6 +54,11 @@ class Rows:
     def undefined(self) -> int:
         return len(self) - int(np.count_nonzero(self.defined))
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the rows need. Mapped vectors need none."""
+        return int(self.defined.nbytes + (self.checksums.nbytes or self.unchecked.nbytes))
+
     def take(self, rows: Array | slice) -> "Rows":
         return Rows(np.ascontiguousarray(self.matrix[rows]), np.ascontiguousarray(self.defined[rows]), self.metric)
 
@@ -87,9 +92,10 @@ def read_rows(
     *,
     width: int | None = None,
     first_row: int | None = 0,
+    span: tuple[int, int] | None = None,
     allocate: Callable[[int, int], Array] = _allocate,
 ) -> Rows:
-    """Convert a column, a block at a time. Every vector must have one width: `width`, or else that of the first."""
+    """Convert a column, or a `span` of it. Every vector must have one width: `width`, or else that of the first."""
     require_choice("metric", metric, ("cosine", "dot"))
     name = vectors.type.name
     if metric == "cosine" and vectors.type.dtype in (np.uint8, np.uint16):  # all positive, so all would look alike
@@ -102,21 +108,22 @@ def read_rows(
     width = width or vectors.first_width() or 0
     if width > MOST_WIDTH:
         raise LimitError(f"{name} has vectors of width {width:,}; a search takes at most {MOST_WIDTH:,}")
-    matrix, defined = allocate(vectors.rows, width), np.empty(vectors.rows, bool)
+    first, end = span or (0, vectors.rows)
+    matrix, defined = allocate(end - first, width), np.empty(end - first, bool)
     defined.fill(width > 0)
 
-    def convert(span: tuple[int, int]) -> None:
-        start, stop = span
-        block = vectors.block_of_width(start, stop, width, first_row=first_row)
+    def convert(block_span: tuple[int, int]) -> None:
+        start, stop = block_span
+        block, own = vectors.block_of_width(start, stop, width, first_row=first_row), slice(start - first, stop - first)
         if block.valid is not None:
-            defined[start:stop] = block.valid
-        too_large = store_rows(matrix[start:stop], defined[start:stop], loadable(block.matrix), metric == "cosine")
+            defined[own] = block.valid
+        too_large = store_rows(matrix[own], defined[own], loadable(block.matrix), metric == "cosine")
         if too_large >= 0:
             row = at_row(first_row, start + too_large)
             raise DataError(f"{name} has a number{row} that is too large for float32, which a search works in")
 
-    if width and vectors.rows == 1:
-        convert((0, 1))
+    if width and (span or vectors.rows == 1):
+        convert((first, end))
     elif width and vectors.rows:
         parallel.run(convert, block_spans([vectors], vectors.rows))
     return Rows(matrix, defined, metric)

@@ -139,6 +139,27 @@ class TestIndex:
             assert list(threads.map(execute, lines)) == [0] * 4
         assert sorted(ss.Index.load("products.index").ids) == list(range(1, 10))
 
+    def test_documents_filters_and_rows(self, cli):
+        assert cli("search products.index queries.csv --distinct Shop").column("id") == [1, 2, 3, 4]
+        assert "2 removed" in cli("index update products.index -o products.index --remove-where shop=20").err
+        assert cli("index rows products.index --where price>2").rows == [
+            {"sku": 1, "shop": 10, "price": 5.0},
+            {"sku": 3, "shop": 10, "price": 20.0},
+        ]
+        assert cli("index rows products.index --columns emb").column("emb") == [[1, 0], [0, 1], None]
+        cli("index build products.parquet --memory 100MB -o numbered")
+        cli("index update numbered --remove-where sku=2")
+        assert cli("index rows numbered --columns sku --where sku<4").rows == [
+            {"row": 0, "sku": 1},
+            {"row": 2, "sku": 3},
+        ]
+
+    def test_info_checks_every_vector(self, cli):
+        path = next(Path("products.index").glob("*.faiss"))
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+        assert cli("index rows products.index").column("sku") == [1, 2, 3, 4, 5]
+        assert "damaged" in cli("index info products.index").err
+
     def test_an_index_is_no_table(self, cli):
         assert "is an index, but a table is needed" in cli("join products.index queries.csv").err
 

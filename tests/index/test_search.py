@@ -121,7 +121,7 @@ def test_every_kind_of_input_gives_one_answer(tmp_path):
     ("call", "error", "message"),
     [
         (lambda f: ss.Index.build(f, on="embedding"), ss.SchemaError, "no column 'embedding'.*'sku', 'emb'"),
-        (lambda f: ss.Index.build(f, on="sku"), ss.SchemaError, "'sku' should hold vectors"),
+        (lambda f: ss.Index.build(f, on="score"), ss.SchemaError, "'score' should hold vectors"),
         (lambda f: ss.Index.build(f.with_columns(other="emb")), ss.SchemaError, "several columns"),
         (lambda f: ss.Index.build(f[[0, 1, 0]], id="sku"), ss.DataError, "'sku'.*'a' again at row 2"),
         (lambda f: ss.Index.build(f.with_columns(pl.col("sku").shift()), id="sku"), ss.DataError, "null at row 0"),
@@ -130,7 +130,6 @@ def test_every_kind_of_input_gives_one_answer(tmp_path):
         (lambda f: ss.Index.build(AXES, id="sku"), ss.OptionError, "without a table"),
         (lambda f: ss.Index.build(f, id="emb"), ss.OptionError, "holds the vectors"),
         (lambda f: ss.Index.build(f, id=["sku"]), ss.OptionError, "a column's name"),
-        (lambda f: ss.Index.build("products.parquet"), ss.SchemaError, "ss.scan"),
         (lambda f: ss.Index.build(f.to_dict()), ss.SchemaError, "found dict"),
         (lambda f: ss.Index.build(f).search(f, where=pl.col("score") == "a"), ss.SchemaError, "does not fit"),
         (lambda f: ss.Index.build(f, metric="l2"), ss.OptionError, "'cosine', 'dot'"),
@@ -282,3 +281,65 @@ def test_memory_counts_the_codes_made_for_by():
     before = index.nbytes
     index.search(frame, by="shop")
     assert index.nbytes - before >= 2_000 * (64 if instruction_set() else 4)
+
+
+@pytest.mark.parametrize("options", [{"k": 5}, {"k": 500}, {"threshold": 0.3}, {"k": 3, "threshold": 0.5}])
+def test_distinct_gives_the_best_row_of_each_of_the_best_documents(options):
+    random, matrix = np.random.default_rng(0), clustered(3_000, 8)
+    matrix[:1_000] = matrix[0] + 0.01 * random.normal(size=(1_000, 8))  # one document crowds out the others
+    docs = [0] * 1_000 + [None if doc < 3 else int(doc) for doc in random.integers(100, size=2_000)]
+    frame = pl.DataFrame({"sku": range(3_000), "doc": docs, "shop": random.integers(2, size=3_000), "emb": matrix})
+    index = ss.Index.build(frame[:2_900], id="sku")
+    index.upsert(frame[2_900:])
+    index.remove(1)
+    queries = frame[[0, 2, 1_500, 2_950]]
+    found = index.search(queries, distinct="doc", where=pl.col("sku") % 7 > 0, by="shop", exclude="sku", **options)
+
+    expected = []
+    for number, query in enumerate(queries.iter_slices(1)):
+        where = (pl.col("sku") % 7 > 0) & (pl.col("shop") == query["shop"][0]) & (pl.col("sku") != query["sku"][0])
+        best = {}
+        for row, score in index.search(query, threshold=options.get("threshold", -1), where=where)[
+            "id", "score"
+        ].rows():
+            best.setdefault(f"alone {row}" if docs[row] is None else docs[row], (row, score))
+        expected += [(number, *hit, rank) for rank, hit in enumerate(list(best.values())[: options.get("k")], 1)]
+    assert found.rows() == expected
+
+
+def test_distinct_takes_several_columns_and_counts_documents_against_the_limit():
+    frame = pl.DataFrame({"query": [1, 1, 1, 2], "*": ["a", "a", "b", "a"], "emb": [[1, n] for n in range(4)]})
+    index = ss.Index.build(frame)
+    assert index.search([1, 0], distinct=["query", "*"], max_hits=3)["id"].to_list() == [0, 2, 3]
+    with pytest.raises(ss.LimitError):
+        index.search([1, 0], distinct=["query", "*"], max_hits=2)
+    with pytest.raises(ss.SchemaError, match="no column 'doc'"):
+        index.search([1, 0], distinct="doc")
+
+
+def test_a_filter_is_remembered_only_while_its_answer_cannot_change():
+    index, wanted = ss.Index.build(pl.DataFrame({"n": range(4), "emb": np.eye(4)})), {0}
+    by_function = pl.col("n").map_elements(wanted.__contains__, return_dtype=pl.Boolean)
+    assert index.search(np.ones(4), where=by_function)["id"].to_list() == [0]
+    wanted.add(2)
+    assert index.search(np.ones(4), where=by_function)["id"].to_list() == [0, 2]
+    assert len({index.search(np.ones(4), where=pl.col("n").shuffle() == 0)["id"].item() for _ in range(40)}) > 1
+
+    largest = pl.col("n") == pl.col("n").max()
+    assert index.snapshot.passing(largest) is index.snapshot.passing(pl.col("n") == pl.col("n").max())
+    assert [index.remove(where=largest), index.remove(where=largest)] == [1, 1]
+    assert index.ids.to_list() == [0, 1]
+    for options in ({}, {"ids": 0, "where": largest}):
+        with pytest.raises(ss.OptionError, match="either"):
+            index.remove(**options)
+
+
+def test_a_result_that_cannot_fit_is_refused_before_searching(monkeypatch):
+    frame = pl.DataFrame({"emb": clustered(30_000, 4)})
+    index = ss.Index.build(frame)
+    assert len(index.search(frame, k=30_000, where=pl.lit(False))) == 0
+    monkeypatch.setattr("simsearch.index.snapshot.search_all", None)
+    with pytest.raises(ss.LimitError, match="more than 50,000,000 hits"):
+        index.search(frame, k=30_000)
+    with pytest.raises(ss.LimitError, match="smaller k"):
+        frame.lazy().select(pl.col("emb").sim.nearest(index, k=30_000)).collect()

@@ -28,6 +28,7 @@ from .measures.plain import Dot as Dot
 from .measures.plain import Euclidean as Euclidean
 from .measures.plain import Manhattan as Manhattan
 from .pairing.assign import assign as assign
+from .pairing.cluster import cluster as cluster
 from .pairing.dedupe import dedupe as dedupe
 from .pairing.evaluate import evaluate as evaluate
 from .pairing.groups import groups as groups

@@ -1,4 +1,4 @@
-"""`join`, `pairs` and `dedupe`."""
+"""`join`, `pairs`, `dedupe` and `cluster`."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
@@ -36,7 +36,7 @@ Measure: TypeAlias = Annotated[
     Option(metavar="NAME", help="cosine by default; dot, euclidean, manhattan, or a file that fit saved."),
 ]
 Candidates: TypeAlias = Annotated[
-    int | None, Option(metavar="N", help="How many of each row's best by cosine a measure re-ranks.")
+    int | None, Option(metavar="N", help="Score only this many of each row's nearest by cosine.")
 ]
 Mutual: TypeAlias = Annotated[bool, Option("--mutual", help="Keep a pair only if each is among the other's best k.")]
 MaxPairs: TypeAlias = Annotated[int | None, Option(metavar="N", help="Refuse a result with more pairs than this.")]
@@ -116,7 +116,7 @@ def pairs(
 def dedupe(
     run: "Run",
     file: File,
-    threshold: Annotated[float, Option(metavar="SCORE", help="The least cosine of a duplicate, inclusive.")],
+    threshold: Annotated[float, Option(metavar="SCORE", help="The least score of a duplicate, inclusive.")],
     on: On = None,
     id: Id = None,
     by: By = None,
@@ -125,7 +125,7 @@ def dedupe(
     components: Annotated[bool, Option("--components", help="Group all rows that a chain of matches links.")] = False,
     against: Annotated[str | None, Option(metavar="INDEX", help="Earlier rows, which count as kept.")] = None,
     against_by: Annotated[list[str] | None, columns_option("That index's keys, if the names differ.")] = None,
-    measure: Annotated[str | None, Option(metavar="PATH", help="A projection that fit saved.")] = None,
+    measure: Measure = None,
     recall: Recall = 1.0,
     duplicate_of: Annotated[str, Option(metavar="NAME", help="What to call that column.")] = "duplicate_of",
     score: NewScore = "score",
@@ -141,3 +141,17 @@ def dedupe(
     options |= given(components=components, recall=recall)
     options |= given(measure=_measure(measure), duplicate_of=duplicate_of, score=score, max_pairs=max_pairs)
     run.deliver_job(partial(ss.dedupe, data, threshold=threshold, **options))
+
+
+@command(commands, "cluster docs.parquet --on emb -k 1000 -o clustered.parquet", JOB)
+def cluster(
+    run: "Run",
+    file: File,
+    k: Annotated[int, Option("-k", metavar="N", help="The number of clusters.")],
+    on: On = None,
+    seed: Annotated[int, Option(metavar="N", help="The seed of the training sample.")] = 0,
+    cluster: Annotated[str, Option(metavar="NAME", help="What to call the cluster column.")] = "cluster",
+    score: NewScore = "score",
+) -> None:
+    """Group the rows into clusters by cosine, and give each its cluster and its cosine to the centroid."""
+    run.deliver_job(partial(ss.cluster, run.read(file), on, k=k, seed=seed, cluster=cluster, score=score))

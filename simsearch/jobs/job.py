@@ -1,10 +1,12 @@
 """One call's work: where its tasks run, what it keeps in order to resume, and where its result goes."""
 
+import itertools
 import logging
 import tempfile
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import islice
@@ -15,7 +17,7 @@ import polars as pl
 import xxhash
 
 from simsearch import parallel
-from simsearch.errors import OptionError, SimsearchError, StorageError
+from simsearch.errors import Option, OptionError, SimsearchError, StorageError
 from simsearch.jobs.output import Output, write_part
 from simsearch.jobs.parts import FORMAT_VERSION, Part, load_part, save_part
 from simsearch.options import DEFAULT_MEMORY, byte_count
@@ -23,7 +25,7 @@ from simsearch.progress import progress
 from simsearch.tables import store
 from simsearch.tables.blocks import Block, Table
 from simsearch.tables.inputs import open_table
-from simsearch.tables.parquet import close_cursors
+from simsearch.tables.parquet import ParquetTable, close_cursors
 from simsearch.tables.source import Source
 from simsearch.tables.store import PathLike, is_url
 from simsearch.tables.write import write
@@ -49,10 +51,36 @@ class Task(NamedTuple):
     call: Callable[[], Part]  # must pickle
 
 
-def _on_one_thread(call: Callable[[], Part]) -> Part:
-    """An executor gives each task one of its threads."""
-    with parallel.thread_limit(1):
-        return call()
+class _Sent:
+    """A task as an executor gets it. It runs on the one thread that it is given."""
+
+    def __init__(self, call: Callable[[], Part]) -> None:
+        self._call, self._token = call, uuid.uuid4().hex
+
+    def __call__(self) -> Part:
+        with parallel.thread_limit(1):
+            return self._call()
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would otherwise hash the whole task, and replay the result or error of an equal one."""
+        return self._token
+
+
+def _check_executor(executor: object) -> None:
+    if not isinstance(executor, Executor | None):
+        raise OptionError(
+            Option("executor"), f" should be an Executor, such as client.get_executor(); found {executor!r}"
+        )
+    context = getattr(executor, "_mp_context", None)  # a process pool does not say in public how it starts workers
+    if context is not None and context.get_start_method() == "fork":
+        raise OptionError(
+            "this process pool forks, which hangs Polars; make it with mp_context=multiprocessing.get_context('spawn')"
+        )
+
+
+def _write_extended(block: Block, names: list[str], columns: list[pl.Series], path: str) -> Part:
+    write_part(block.read(names).hstack(columns), path)
+    return {}
 
 
 class Job:
@@ -67,8 +95,7 @@ class Job:
         executor: Executor | None = None,
         work_dir: PathLike | None = None,
     ) -> None:
-        if executor is not None and not isinstance(executor, Executor):
-            raise OptionError(f"executor should be an Executor, such as client.get_executor(); found {executor!r}")
+        _check_executor(executor)
         self.name, self.executor = name, executor
         self.memory = byte_count(memory)
         self.output = None if out is None else Output(out)
@@ -180,7 +207,11 @@ class Job:
             yield from ((tag, task.call()) for tag, task in tasks)
             return
         if self.executor is not None:
-            yield from self._map_on(self.executor, iter(tasks))
+            try:
+                yield from self._map_on(self.executor, iter(tasks))
+            except (BrokenExecutor, CancelledError) as error:
+                advice = "the same call resumes where this one stopped" if self.durable else "run the call again"
+                raise StorageError(f"the scheduler or its workers were lost; once they are back, {advice}") from error
             return
         for tag, task in tasks:
             part = self._recall(task)
@@ -194,7 +225,7 @@ class Job:
         while True:
             for tag, task in islice(tasks, in_flight - len(queue)):
                 if (part := self._recall(task)) is None:
-                    future = executor.submit(partial(_on_one_thread, task.call))
+                    future = executor.submit(_Sent(task.call))
                     running[future] = task
                 else:
                     future = Future()
@@ -235,3 +266,23 @@ class Job:
         else:
             write(checked(), self.output.path)
         return sum(heights)
+
+    def deliver_extended(self, table: Table, added: Iterable[tuple[Block, list[pl.Series]]]) -> pl.DataFrame | int:
+        """Deliver a table with columns added to each block. From files to a folder, the workers read and write."""
+        names = table.schema.names()
+        if (
+            self.executor is None
+            or self.output is None
+            or not self.output.is_folder
+            or not isinstance(table, ParquetTable)
+        ):
+            return self.deliver(block.read(names).hstack(columns) for block, columns in added)
+        paths = (f"{self.folder}/result/{number}.parquet" for number in itertools.count())
+        tasks = (
+            (path, Task(None, partial(_write_extended, block, names, columns, path)))
+            for (block, columns), path in zip(added, paths, strict=False)
+        )
+        written = [path for path, _part in self.map(tasks)]
+        self.check_inputs()
+        self.output.publish(written)
+        return table.rows

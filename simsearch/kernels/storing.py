@@ -69,3 +69,15 @@ def add_rows(sums: Array, matrix: Array, rows: Array, labels: Array) -> None:
     for place in range(len(rows)):
         for start in range(0, matrix.shape[1], LANES):
             store(sums, labels[place], start, load(sums, labels[place], start) + load(matrix, rows[place], start))
+
+
+@kernel
+def move_rows(sums: Array, matrix: Array, rows: Array, sources: Array, targets: Array) -> None:
+    """Add each row to its target's sum, and take it from its source's unless that is -1."""
+    for place in range(len(rows)):
+        source, target = sources[place], targets[place]
+        for start in range(0, matrix.shape[1], LANES):
+            values = load(matrix, rows[place], start)
+            store(sums, target, start, load(sums, target, start) + values)
+            if source >= 0:
+                store(sums, source, start, load(sums, source, start) - values)

@@ -15,14 +15,16 @@ from simsearch.jobs.sorting import sorted_frames
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.options import DEFAULT_MEMORY
-from simsearch.pairing.duplicates import Partners, partners_by_component, partners_in_order
+from simsearch.pairing.components import partners_by_component
+from simsearch.pairing.duplicates import Partners, partners_in_order
 from simsearch.pairing.history import search_history
+from simsearch.pairing.partitioned import PartitionedSearch
 from simsearch.pairing.sides import Data, compare, ids_at, open_side, source_of
 from simsearch.pairing.table_search import TableSearch
 from simsearch.search.comparison import SECOND, check_measure
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
-from simsearch.tables.blocks import Columns, FrameTable, Table, column_list, with_gaps
+from simsearch.tables.blocks import Block, Columns, FrameTable, Table, column_list, with_gaps
 from simsearch.tables.cells import as_sort_key
 from simsearch.tables.inputs import spill
 from simsearch.tables.keys import require_plain
@@ -65,11 +67,13 @@ def _reordered(search: TableSearch, order: Array, places: Array) -> Table:
     return spill(ordered, f"{job.folder}/ordered", job.memory, resumable=job.durable)
 
 
-def _marked(search: TableSearch, ids: pl.Series | None, partners: Partners, names: list[str]) -> Iterator[pl.DataFrame]:
+def _marks(
+    search: TableSearch, ids: pl.Series | None, partners: Partners, names: list[str]
+) -> Iterator[tuple[Block, list[pl.Series]]]:
     for block in search.blocks:
         rows, scores = partners.row[block.numbers], search.comparison.scores(partners.closeness[block.numbers])
         marks = [ids_at(ids, with_gaps(rows, rows < 0)), with_gaps(scores, (rows < 0) | np.isnan(scores))]
-        yield block.block.read(search.queries.table.schema.names()).hstack(list(map(pl.Series.alias, marks, names)))
+        yield block.block, list(map(pl.Series.alias, marks, names))
 
 
 class DedupeOptions(JobOptions, total=False):
@@ -177,7 +181,7 @@ def dedupe(
         require_unused([duplicate_of], [*side.table.schema, score], "choose another with duplicate_of=")
         comparison = compare(job, measure, side, side)
         least = comparison.threshold(threshold)
-        as_given = search = TableSearch(job, comparison, side, side, operand=SECOND)
+        as_given = search = PartitionedSearch(job, comparison, side, side, recall, operand=SECOND)
         history = None if against is None else search_history(job, side, id, against, against_by, measure, least)
         ids = side.read_ids(id) if history is None else history.ids
         may_keep = np.ones(side.table.rows, bool) if history is None else ~history.has_partner
@@ -188,18 +192,21 @@ def dedupe(
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
             ordered = open_side(job, _reordered(as_given, order, places), side.on, by)
-            search, may_keep = TableSearch(job, comparison, ordered, ordered, operand=SECOND), may_keep[order]
+            search, may_keep = (
+                PartitionedSearch(job, comparison, ordered, ordered, recall, operand=SECOND),
+                may_keep[order],
+            )
         job.depends_on(least, recall, bool(components), np.packbits(may_keep).tobytes())
         if components:
-            partners = partners_by_component(search, least, recall)
+            partners = partners_by_component(search, least)
             limit.add(int(np.count_nonzero(partners.row >= 0)))
         else:
-            partners = partners_in_order(search, least, may_keep)
+            partners = partners_in_order(search, least, may_keep, limit)
         if order is not None:
             partners = Partners(np.where(partners.row < 0, -1, order[partners.row])[places], partners.closeness[places])
         if history is not None:
             partners = history.combined(partners)
 
-        result = job.deliver(_marked(as_given, ids, partners, [duplicate_of, score]))
+        result = job.deliver_extended(side.table, _marks(as_given, ids, partners, [duplicate_of, score]))
         search.report_undefined()
         return result

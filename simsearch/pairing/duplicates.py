@@ -1,8 +1,10 @@
-"""Which rows repeat which: in order, against the earlier rows that were kept; or as connected components.
+"""Dedupe in order: a row is a duplicate when it reaches the threshold against an earlier row that was kept.
 
-Neither holds a pair for each two rows of a large group of duplicates, so memory grows with the rows.
+A large group of duplicates never costs a pair for each two of its rows, so memory grows with the rows.
 """
 
+import itertools
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +12,12 @@ import numpy as np
 
 from simsearch.errors import LimitError
 from simsearch.kernels.jit import Array
-from simsearch.pairing.sides import closeness_between
+from simsearch.pairing.partitioned import Partition, PartitionedSearch, each_pair_once, later_first
 from simsearch.pairing.table_search import TableSearch
 from simsearch.progress import progress
 from simsearch.search.copies import first_copies
 from simsearch.search.driver import ResultLimit, Wanted, row_numbers
-from simsearch.search.hits import Hits, best, merge
+from simsearch.search.hits import Hits, concatenate, merge
 from simsearch.search.keyed_rows import KeyedRows
 
 _PAIRS_PER_ROW, _LEAST_PAIRS = 8, 4096  # rows with more pairs than this are split, and taken in turns
@@ -84,11 +86,18 @@ def _settle_block(
     return partners_within(earlier, later, may_keep, threshold)
 
 
-def partners_in_order(search: TableSearch, threshold: float, may_keep: Array) -> Partners:
-    """Go in waves: compare a block with the earlier blocks' kept rows in parallel, then settle it in order.
+def partners_in_order(search: PartitionedSearch, threshold: float, may_keep: Array, limit: ResultLimit) -> Partners:
+    """Give each row its best partner among the earlier kept rows. A row that may not be kept gets one too."""
+    partition = search.partition(Wanted(None, threshold, "earlier"))
+    if partition is None:
+        return _block_by_block(search, threshold, may_keep)
+    partners = Partners.none(len(may_keep))
+    partners.record(best_kept(_deciding_pairs(partition, threshold, may_keep, limit), may_keep))
+    return partners
 
-    A row that may not be kept still gets a partner, if it has one.
-    """
+
+def _block_by_block(search: TableSearch, threshold: float, may_keep: Array) -> Partners:
+    """Go in waves: compare a block with the earlier blocks' kept rows in parallel, then settle it in order."""
     partners, is_kept, no_limit = Partners.none(len(may_keep)), may_keep.copy(), ResultLimit(None)
     copies_match = search.comparison.metric == "cosine" and bool(np.float32(threshold) <= 1)
     comparing = Wanted(1, threshold, per_row={"allowed": is_kept})
@@ -107,80 +116,50 @@ def partners_in_order(search: TableSearch, threshold: float, may_keep: Array) ->
     return partners
 
 
-class Components:
-    """Rows joined into groups, each of which is known by its first row."""
-
-    def __init__(self, count: int) -> None:
-        self._parents = np.arange(count)
-
-    def firsts(self, rows: Array) -> Array:
-        roots = self._parents[rows]
-        while not np.array_equal(above := self._parents[roots], roots):
-            roots = self._parents[rows] = above
-        return roots
-
-    def link(self, a: Array, b: Array) -> None:
-        """Join the group of each a with that of its b."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        if len(a):
-            roots, nodes = np.unique(self.firsts(np.concatenate([a, b])), return_inverse=True)
-            links = coo_array((np.ones(len(a), bool), (nodes[: len(a)], nodes[len(a) :])), shape=(len(roots),) * 2)
-            labels = connected_components(links, directed=False)[1]
-            self._parents[roots] = roots[np.unique(labels, return_index=True)[1]][labels]
+def _few_pairs_only(corpus: KeyedRows, queries: KeyedRows, **options: Any) -> Hits:
+    return corpus.search(queries, **options | {"max_hits": few_pairs(len(queries) + len(corpus))})
 
 
-def _fewest_links(corpus: KeyedRows, queries: KeyedRows, *, symmetric: bool, **options: Any) -> Hits:
-    """Return about one pair per row, which together connect the same rows as all the matching pairs would."""
-    options["max_hits"] = few_pairs(len(queries) + len(corpus))
-    try:
-        return corpus.search(queries, **options)
-    except LimitError:
-        if symmetric:  # a link counts from either end, so the first query of a large group can link all of it
-            options.pop("before", None)
-
-    rows, groups = np.arange(len(corpus)), Components(len(corpus) + len(queries))  # the rows, then the queries
-
-    def link(chosen: Array, allowed: Array, **more: Any) -> None:
-        if len(chosen) and allowed.any():
-            hits = corpus.search_some(queries, chosen, allowed=allowed, **options | more)
-            groups.link(hits.row, hits.query + len(rows))
-
-    pending = [(np.arange(len(queries)), np.ones(len(rows), bool), False)]
-    while pending:
-        chosen, allowed, after_a_crowd = pending.pop()
-        if after_a_crowd:  # one link into the largest group is enough, and its first rows nearly always give it
-            firsts = groups.firsts(rows)
-            first = np.bincount(firsts[allowed]).argmax()
-            crowd, allowed = allowed & (firsts == first), allowed & (firsts != first)
-            link(chosen, crowd & (np.cumsum(crowd) <= _PAIRS_PER_ROW), k=1)
-            link(chosen[groups.firsts(chosen + len(rows)) != first], crowd, k=1)
-        try:
-            link(chosen, allowed)
-        except LimitError:
-            few = max(1, len(chosen) // 16)
-            pending += [(chosen[few:], allowed, True), (chosen[:few], allowed, False)]
-
-    # Each query links to its group's first row, and each other row to one of the group's queries.
-    of_rows, of_queries = np.split(groups.firsts(np.arange(len(rows) + len(queries))), [len(rows)])
-    linked, members = np.flatnonzero(of_queries < len(rows)), np.flatnonzero(of_rows != rows)
-    query_of = np.empty(len(rows), np.int64)
-    query_of[of_queries[linked]] = linked
-    ends = np.concatenate([linked, query_of[of_rows[members]]]), np.concatenate([of_queries[linked], members])
-    return best(Hits(*ends, np.zeros(len(ends[0]), np.float32)), len(queries), None)
+def _of_asking_queries(corpus: KeyedRows, queries: KeyedRows, **options: Any) -> Hits:
+    return corpus.search_some(queries, np.flatnonzero(options["floors"] < np.inf), **options)
 
 
-def partners_by_component(search: TableSearch, threshold: float, recall: float) -> Partners:
-    """Point each row to the first of its component. Their own score may be under the threshold."""
-    side, comparison = search.queries, search.comparison
-    groups, partners = Components(side.table.rows), Partners.none(side.table.rows)
-    wanted = Wanted(None, threshold, "earlier", method=partial(_fewest_links, symmetric=comparison.symmetric))
-    for block, hits in search.matches(wanted, ResultLimit(None), recall):
-        groups.link(hits.query + block.start, hits.row)
-    firsts = groups.firsts(everyone := np.arange(side.table.rows))
-    members = np.flatnonzero(firsts != everyone)
-    partners.record(
-        Hits(members, firsts[members], closeness_between(search.job, comparison, side, firsts[members], side, members))
-    )
-    return partners
+def _followers(corpus: KeyedRows, queries: KeyedRows, *, allowed: Array, threshold: float, **unused: Any) -> Hits:
+    chosen = np.flatnonzero(allowed)
+    rows = corpus.take(chosen)
+    hits = partners_within(rows, rows, np.ones(len(chosen), bool), threshold)
+    return Hits(chosen[hits.query], chosen[hits.row], hits.score)
+
+
+def _deciding_pairs(partition: Partition, threshold: float, may_keep: Array, limit: ResultLimit) -> Hits:
+    """Return enough of the pairs that meet in a cell to decide every row as all of them would, later row first.
+
+    All the pairs of every kept row are enough. So if there are too many, pick the rows that are likely to be kept, find
+    only their pairs, and repeat for any other row that these leave kept.
+    """
+    count, no_limit = len(may_keep), ResultLimit(None)
+
+    def pairs(wanted: Wanted, limit: ResultLimit, stage: str) -> list[Hits]:
+        return [later_first(hits) for hits in partition.hits(wanted._replace(scope="others"), limit, stage)]
+
+    with suppress(LimitError):
+        found = pairs(Wanted(None, threshold, method=_few_pairs_only), ResultLimit(few_pairs(count)), "all")
+        return each_pair_once(concatenate(found), count)
+
+    known, is_hidden, is_kept = Hits.empty(), np.ones(count, bool), may_keep
+    for round in itertools.count():
+        if not (is_picked := is_hidden & is_kept).any():
+            break
+        picking = Wanted(None, threshold, per_row={"allowed": is_picked.copy()}, method=_followers)
+        for hits in partition.hits(picking, no_limit, f"pick-{round}", own_part_only=True):
+            is_picked[hits.query] = False
+        found, others = [known], is_hidden & ~is_picked
+        for way, (asking, allowed) in enumerate([(is_hidden, is_picked), (is_picked, others)]):
+            floors = np.where(asking, -np.inf, np.inf).astype(np.float32)
+            wanted = Wanted(
+                None, threshold, per_query={"floors": floors}, per_row={"allowed": allowed}, method=_of_asking_queries
+            )
+            found += pairs(wanted, limit, f"pairs-{round}-{way}")
+        known, is_hidden, is_kept = each_pair_once(concatenate(found), count), others, may_keep.copy()
+        is_kept[best_kept(known, may_keep).query] = False
+    return known

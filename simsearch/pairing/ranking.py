@@ -10,6 +10,7 @@ from simsearch.jobs.job import Job, JobOptions
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
 from simsearch.options import whole_number
+from simsearch.pairing.partitioned import PartitionedSearch
 from simsearch.pairing.sides import Side, VectorBlock, closeness_between, compare
 from simsearch.pairing.symmetric import best_among_others
 from simsearch.pairing.table_search import Matches, TableSearch
@@ -80,22 +81,24 @@ class RankedSearch:
         hits_per_row = ranking.candidates or ranking.k or 1
         if ranking.threshold is not None and not ranking.mutual and ranking.candidates is None:
             hits_per_row = min(hits_per_row, _MOST_EXPECTED_HITS)  # the result's limit bounds the memory
-        return TableSearch(
-            self._job, self._searched, queries, corpus, operand=operand, hits_per_row=hits_per_row, name=name
+        # A mutual pair has to be found from both its ends.
+        recall = (1 + ranking.recall) / 2 if ranking.mutual else ranking.recall
+        return PartitionedSearch(
+            self._job, self._searched, queries, corpus, recall, operand=operand, hits_per_row=hits_per_row, name=name
         )
 
     def report_undefined(self) -> None:
         self._forward.report_undefined()
 
     def _one_way(self, search: TableSearch, limit: ResultLimit, scope: Scope = "any") -> Matches:
-        candidates, recall = self._ranking.candidates, self._ranking.recall
+        candidates = self._ranking.candidates
         wanted = Wanted(self._k, self._threshold, scope) if candidates is None else Wanted(candidates, None, scope)
         if scope == "others" and self._searched.metric in ("cosine", "dot"):
             wanted = wanted._replace(method=best_among_others)
         if candidates is None:
-            yield from search.matches(wanted, limit, recall)
+            yield from search.matches(wanted, limit)
             return
-        for block, hits in search.matches(wanted, ResultLimit(None), recall):
+        for block, hits in search.matches(wanted, ResultLimit(None)):
             hits = self._reranked(search, block, hits)
             limit.add(len(hits.row))
             yield block, hits

@@ -1,14 +1,15 @@
 """One table of a job: its vectors and `by` keys, and reading them a block at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import MappingProxyType
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 import polars as pl
 
-from simsearch.errors import Option, OptionError, require_columns
+from simsearch.errors import DataError, Option, OptionError, SchemaError, require_columns
 from simsearch.expr.plan import arrow_type
 from simsearch.index.as_table import IndexTable, as_index
 from simsearch.index.index import Index
@@ -29,6 +30,7 @@ Data: TypeAlias = TableLike | Index
 Value = TypeVar("Value")
 
 _PROBED_ROWS = 1024
+_LEAST_TASK_ROWS = 2048  # a table is not cut finer just to give more workers something to do
 _HIT_BYTES = 96  # a hit, with the copies made while merging
 _CELL_BYTES = 12  # between a number and a view of a text
 _UNIT_TOLERANCE = 0.01  # unit vectors that were rounded to 16 bits are within this
@@ -64,6 +66,13 @@ class LastLoaded:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LastLoaded, ()
 
+    def get(self, part: object, read: Callable[[], KeyedRows]) -> KeyedRows:
+        entry = self.entry
+        if entry is None or entry[0] is not part:
+            entry = self.entry = None  # frees it before the next is read
+            entry = self.entry = part, read()
+        return entry[1]
+
 
 @dataclass(frozen=True, eq=False)
 class VectorBlock:
@@ -86,11 +95,9 @@ class VectorBlock:
         return len(self.block)
 
     def load(self) -> KeyedRows:
-        entry = self.last_loaded.entry
-        if entry is None or entry[0] is not self.block:
-            entry = self.last_loaded.entry = None  # frees it before the next is read
-            entry = self.last_loaded.entry = self.block, self.block.apply(self.reading.columns, self.reading.keyed_rows)
-        return entry[1]
+        return self.last_loaded.get(
+            self.block, partial(self.block.apply, self.reading.columns, self.reading.keyed_rows)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,34 +115,46 @@ class Side:
     def reading(self, comparison: Comparison, operand: int) -> Reading:
         return Reading(self.on, self.keys, self.type.width, comparison, operand)
 
+    def _read(self, reading: Reading, frame: pl.DataFrame) -> KeyedRows:
+        """Convert some rows that were picked from the table."""
+        try:
+            return reading.keyed_rows(frame, 0)
+        except (SchemaError, DataError):
+            for block in self.table.blocks(16 * _PROBED_ROWS):  # the error should name the row where the user has it
+                block.apply(reading.columns, reading.keyed_rows)
+            raise
+
     def take(self, rows: Array, comparison: Comparison, operand: int) -> KeyedRows:
         reading = self.reading(comparison, operand)
-        return reading.keyed_rows(self.table.take(rows, reading.columns), 0)
+        return self._read(reading, self.table.take(rows, reading.columns))
+
+    def sample(self, size: int, seed: int, comparison: Comparison, operand: int) -> tuple[Array, KeyedRows]:
+        """Draw rows from the whole table, and return their numbers and vectors in random order."""
+        rows = np.random.default_rng(seed).choice(self.table.rows, min(size, self.table.rows), replace=False)
+        return rows, self.take(rows, comparison, operand)
 
     def visit(self, job: Job, rows: Array, comparison: Comparison, operand: int) -> Iterator[tuple[Array, Rows, Array]]:
         """Read some rows within the job's memory. Yield places in `rows`, vectors, and which vector each place has."""
-        reading, step = (
-            self.reading(comparison, operand),
-            max(1, job.memory // 16 // comparison.row_bytes(self.type, operand)),
-        )
+        reading = replace(self.reading(comparison, operand), keys=())
+        step = max(1, job.memory // 16 // comparison.row_bytes(self.type, operand))
         for places, frame, own in self.table.visit(rows, [self.on]) if len(rows) else []:
             distinct, which = np.unique(own, return_inverse=True)
             for start in range(0, len(distinct), step):
                 chosen = slice(None) if len(distinct) <= step else which // step == start // step
-                yield (
-                    places[chosen],
-                    reading.rows(frame.to_series()[distinct[start : start + step]]),
-                    which[chosen] - start,
-                )
+                vectors = self._read(reading, frame[distinct[start : start + step]]).rows
+                yield places[chosen], vectors, which[chosen] - start
 
-    def blocks(self, job: Job, comparison: Comparison, operand: int, hits_per_row: int = 1) -> list[VectorBlock]:
+    def blocks(
+        self, job: Job, comparison: Comparison, operand: int, hits_per_row: int = 1, least_blocks: int = 1
+    ) -> list[VectorBlock]:
         """Cut the table so that two blocks and their hits fit the job's memory."""
         stored_bytes = (self.type.width or 1) * self.type.dtype.itemsize
         read_bytes = 0 if self.table.in_memory else 2 * stored_bytes  # encoded and decoded
         other_bytes = max(0, self.table.row_bytes - stored_bytes)
         row_bytes = read_bytes + 3 * comparison.row_bytes(self.type, operand) + hits_per_row * _HIT_BYTES + other_bytes
+        most_rows = min(job.memory // row_bytes, max(_LEAST_TASK_ROWS, -(-self.table.rows // least_blocks)))
         reading, last_loaded = self.reading(comparison, operand), LastLoaded()
-        return [VectorBlock(block, reading, last_loaded) for block in job.cut(self.table, job.memory // row_bytes)]
+        return [VectorBlock(block, reading, last_loaded) for block in job.cut(self.table, most_rows)]
 
     def gathered_bytes(self, columns: list[str]) -> int:
         """Estimate what one row of these columns takes in a result. Text is shared with the table, not copied."""

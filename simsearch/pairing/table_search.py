@@ -62,17 +62,18 @@ class TableSearch:
         *,
         operand: int = FIRST,
         hits_per_row: int = 1,
+        least_blocks: int = 1,
         name: str = "search",
     ) -> None:
         self.job, self.comparison, self.queries, self.corpus = job, comparison, queries, corpus
-        self.operand, self.name = operand, name
-        self.blocks = queries.blocks(job, comparison, operand, min(hits_per_row, corpus.table.rows))
+        self.operand, self.name, self._least_blocks = operand, name, least_blocks
+        self.blocks = queries.blocks(job, comparison, operand, min(hits_per_row, corpus.table.rows), least_blocks)
         self.undefined: dict[object, int] = {}  # for each block that has been searched
 
     @cached_property
-    def _corpus_blocks(self) -> list[VectorBlock]:
+    def corpus_blocks(self) -> list[VectorBlock]:
         if self.corpus is not self.queries:
-            return self.corpus.blocks(self.job, self.comparison, 1 - self.operand)
+            return self.corpus.blocks(self.job, self.comparison, 1 - self.operand, 1, self._least_blocks)
         reading, last_loaded = self.corpus.reading(self.comparison, 1 - self.operand), LastLoaded()
         return [replace(block, reading=reading, last_loaded=last_loaded) for block in self.blocks]
 
@@ -91,12 +92,12 @@ class TableSearch:
     @property
     def parts(self) -> Sequence[Searchable]:
         """The whole corpus."""
-        return self._segments or self._corpus_blocks
+        return self._segments or self.corpus_blocks
 
     @cached_property
     def _ranges(self) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]] | None:
-        ours = _key_ranges(self.queries, self.blocks) if len(self._corpus_blocks) > 1 else None
-        theirs = ours if ours is None or self.corpus is self.queries else _key_ranges(self.corpus, self._corpus_blocks)
+        ours = _key_ranges(self.queries, self.blocks) if len(self.corpus_blocks) > 1 else None
+        theirs = ours if ours is None or self.corpus is self.queries else _key_ranges(self.corpus, self.corpus_blocks)
         return None if ours is None or theirs is None else (ours, theirs)
 
     def _may_share_keys(self, number: int, other: int) -> bool:
@@ -110,7 +111,7 @@ class TableSearch:
         """Return the corpus parts that one block of queries meets. Within one table, its own block comes first."""
         if self._segments is not None:
             return list(self._segments)
-        ours, theirs = len(self.blocks), self._corpus_blocks
+        ours, theirs = len(self.blocks), self.corpus_blocks
         # Every block of either side has a partner whatever its keys, so that each is checked and counted.
         share = range(number * len(theirs) // ours, -(-(number + 1) * len(theirs) // ours))
         in_scope = {"earlier": range(number), "later": range(number, len(theirs))}.get(scope, range(len(theirs)))
@@ -144,16 +145,14 @@ class TableSearch:
 
         return search_parts(plan, wanted, limit, as_tasks)
 
-    def matches(self, wanted: Wanted, limit: ResultLimit, recall: float = 1.0) -> Matches:
+    def matches(self, wanted: Wanted, limit: ResultLimit) -> Matches:
         """Yield every block of queries with its hits, whose scores are closeness."""
         plan = ((block, self.partners(number, wanted.scope)) for number, block in enumerate(self.blocks))
         work = self.queries.table.rows * self.corpus.table.rows / (2 if wanted.scope in ("earlier", "later") else 1)
         with self.job.progress("Searching", work) as advance:
             yield from cast(Matches, self.run(plan, wanted, limit, "blocks", advance))
 
-    def surviving_matches(
-        self, wanted: Wanted, survivors: Callable[[Hits], Array], spare: int, recall: float = 1.0
-    ) -> Matches:
+    def surviving_matches(self, wanted: Wanted, survivors: Callable[[Hits], Array], spare: int) -> Matches:
         """Like `matches`, for the best `wanted.k` hits that keep a rule which the search does not know.
 
         `survivors` takes hits with the tables' own row numbers, and says which keep it. The search first asks for
@@ -161,9 +160,7 @@ class TableSearch:
         """
         assert wanted.k is not None
         first_depth = wanted.k + spare
-        for number, (block, first) in enumerate(
-            self.matches(wanted._replace(k=first_depth), ResultLimit(None), recall)
-        ):
+        for number, (block, first) in enumerate(self.matches(wanted._replace(k=first_depth), ResultLimit(None))):
 
             def search(chosen: Array, depth: int, number: int = number, first: Hits = first) -> Hits:
                 if depth == first_depth:
@@ -186,5 +183,5 @@ class TableSearch:
         """Say how many rows of each table could match nothing. An index said so when it was built."""
         for side in dict.fromkeys([self.queries, self.corpus]):
             if side.index is None:
-                blocks = self.blocks if side is self.queries else self._corpus_blocks
+                blocks = self.blocks if side is self.queries else self.corpus_blocks
                 report_undefined(side.type.name, sum(self.undefined.get(block, 0) for block in blocks))

@@ -83,6 +83,14 @@ def open_file(path: str) -> pa.NativeFile:
     return system.open_input_file(name)
 
 
+def create_file(path: str) -> pa.NativeFile:
+    """Open a scratch file for writing. Unlike `write_bytes`, it does not wait for the disk."""
+    system, name = _system(path)
+    if not is_url(path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return system.open_output_stream(name, compression=None)
+
+
 def first_line(error: BaseException) -> str:
     """Return what a library says went wrong, without the advice and query plan that follow."""
     return str(error).strip().partition("\n")[0][:200]

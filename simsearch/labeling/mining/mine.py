@@ -21,8 +21,8 @@ from simsearch.labeling.mining.tuples import as_pairs, as_triplets, row_count
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Dot
 from simsearch.options import DEFAULT_MEMORY, finite_number
+from simsearch.pairing.partitioned import PartitionedSearch
 from simsearch.pairing.sides import Data, compare, open_side, source_of
-from simsearch.pairing.table_search import TableSearch
 from simsearch.search.comparison import check_measure
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
 from simsearch.search.training import check_recall
@@ -213,7 +213,7 @@ def mine_negatives(
             Records(left, ids[0], labels[0], texts[0]),
             Records(right, ids[1], labels[1], texts[1]),
         )
-        search = TableSearch(job, comparison, left, right, hits_per_row=2 * choice.depth)
+        search = PartitionedSearch(job, comparison, left, right, recall, hits_per_row=2 * choice.depth)
         job.depends_on(choice.depth, bounds, labels, texts, copy_threshold, recall)
         copies = Copies(search, *sides, copy_threshold)
         known: Positives
@@ -221,7 +221,7 @@ def mine_negatives(
         has_enough = np.zeros(left.table.rows, bool)
 
         def frames() -> Iterator[pl.DataFrame]:
-            for block, hits in hardest_negatives(known, bounds, choice.depth, recall):
+            for block, hits in hardest_negatives(known, bounds, choice.depth):
                 negatives = choice.apply(hits._replace(query=hits.query + block.start))
                 has_enough[negatives.query[negatives.ranks() == choice.n]] = True
                 shown = known.shown.take(

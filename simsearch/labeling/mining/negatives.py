@@ -22,7 +22,7 @@ _SAMPLE_STRIDE, _SAMPLED_CROWD = 61, 3  # finding copies takes a pass over the b
 _WORTH_A_SEARCH = 4_000  # hits on rows of one class, which a search for that class's anchors alone filters out
 
 
-def hardest_negatives(positives: Positives, bounds: Bounds, depth: int, recall: float) -> Matches:
+def hardest_negatives(positives: Positives, bounds: Bounds, depth: int) -> Matches:
     """Yield each block of anchors with their best `depth` negatives."""
     search, shown, classes = positives.copies.search, positives.shown, positives.corpus_classes
     floors, ceilings = bounds.limits(search.comparison, shown, search.queries.table.rows)
@@ -36,7 +36,7 @@ def hardest_negatives(positives: Positives, bounds: Bounds, depth: int, recall: 
         if (classes < 0).any():  # an unlabelled row may be of any class
             per_row["allowed"] = classes >= 0
     wanted = Wanted(depth, per_query=per_query, per_row=per_row, method=partial(_candidates, depth))
-    return search.surviving_matches(wanted, positives.may_be_negatives, spare, recall)
+    return search.surviving_matches(wanted, positives.may_be_negatives, spare)
 
 
 def _candidates(depth: int, corpus: KeyedRows, queries: KeyedRows, *, kinds: Array, **options: Any) -> Hits:

@@ -90,6 +90,10 @@ class Table(ABC):
         first, *others = self.batches(columns)
         return pl.concat([first, *others]) if others else first
 
+    def head(self, rows: int) -> pl.DataFrame:
+        """Return some of the first rows, and at most this many."""
+        return next(self.blocks(rows)).read(self.schema.names())
+
     def lazy(self) -> pl.LazyFrame | None:
         """Return Polars' own scan of the table, if there is one that gives the same rows."""
         return None
@@ -164,6 +168,9 @@ class FrameTable(Table):
 
     def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         yield self.frame if self.frame.columns == list(columns) else project(self.frame, columns)
+
+    def head(self, rows: int) -> pl.DataFrame:
+        return self.frame.head(rows)
 
     def lazy(self) -> pl.LazyFrame:
         return self.frame.lazy()

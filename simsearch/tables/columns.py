@@ -19,7 +19,8 @@ _OPENS_A_VECTOR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _PROSE_FOLLOWS = re.compile(r"[\]})]\s+\w")  # as in "[1, 2] Smith et al."
-_BASE64 = re.compile(r"(?![0-9a-f]+$)(?:[a-z0-9+/]{4})+(?:[a-z0-9+/]{3}=|[a-z0-9+/]{2}==)?|[01]{8,}", re.IGNORECASE)
+_HEXADECIMAL = re.compile(r"[0-9a-fA-F]+")
+_BASE64 = re.compile(r"(?:[a-z0-9+/]{4})+(?:[a-z0-9+/]{3}=|[a-z0-9+/]{2}==)?|[01]{8,}", re.IGNORECASE)
 
 
 def _folded(name: str) -> str:
@@ -108,7 +109,8 @@ def _judge(values: pl.Series) -> tuple[str | None, int]:
         form = "fractions" if any("." in cell for cell in cells) else "whole text"
         return form, len(cells[0].replace(",", " ").split())
     is_base64 = len(set(map(len, cells))) == 1 and all(map(_BASE64.fullmatch, cells))
-    return "encoded" if is_base64 else None, 0
+    is_hash = all(_HEXADECIMAL.fullmatch(cell) and cell.strip("01") for cell in cells)
+    return "encoded" if is_base64 and not is_hash else None, 0
 
 
 def candidates(sample: pl.DataFrame) -> list[Candidate]:
@@ -134,8 +136,8 @@ def likeliest(found: list[Candidate], count: int, *, packed: bool) -> list[Candi
     def having(*forms: str) -> list[Candidate]:
         return [each for each in found if each.form in forms]
 
-    if packed:
-        return having("integers", "whole text", "encoded")
+    if packed and (codes := having("integers", "whole text", "encoded")):
+        return codes
     fractions = [each for each in having("fractions") if not each.is_nested]
     fractions = fractions if len(fractions) >= count else having("fractions")
     if len(fractions) >= count:
@@ -159,6 +161,5 @@ def choose_vectors(sample: pl.DataFrame, options: Collection[str], *, packed: bo
         encoded = [each.name for each in found if each.form == "encoded" and not packed]
         advice = [f". If {encoded[-1]!r} encodes them, say how with ", *PACKED_CHOICES] if encoded else []
         listed = f". The columns are {', '.join(map(repr, sample.columns))}"
-        wanted = "packed vectors" if packed else "vectors like [0.1, 0.2]"
-        raise SchemaError(f"{lack} {wanted}; name them with ", *keywords, *advice, listed)
+        raise SchemaError(f"{lack} vectors like [0.1, 0.2]; name them with ", *keywords, *advice, listed)
     return names

@@ -126,7 +126,7 @@ def row_blocks(dialect: Dialect) -> Iterator[str]:
 
 def find_dialect(file: str, usual_separator: str, encoding: str, skip_rows: int | None) -> Dialect:
     head = next(store.line_blocks(file, encoding, _HEAD_CHARACTERS, newline=""), "")
-    if "\0" in head[:100]:  # UTF-16 that passes for UTF-8
+    if "\0" in head[:4]:  # UTF-16 that passes for UTF-8
         raise UnicodeError
     lines = list(_lines(head[:_HEAD_CHARACTERS]))
     above = _find_header(file, lines, usual_separator) if skip_rows is None else skip_rows

@@ -81,6 +81,9 @@ def _open(data: Any, name: str) -> Source | ArrowVectors | ArrayVectors:
         return Source(pl.scan_pyarrow_dataset(data))
     if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
         data = data.with_format("arrow")[:]  # in the order that a shuffle or a filter left
+    index: Any = getattr(data, "index", None)
+    if hasattr(data, "columns") and type(index).__name__ == "RangeIndex" and index.name not in (None, *data.columns):
+        data = data.reset_index()  # pandas would export any other index, but not this one
     if is_arrow(data):
         try:
             data = as_chunked(data)

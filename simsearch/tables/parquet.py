@@ -278,6 +278,12 @@ class ParquetTable(Table):
         finally:
             close_cursors()
 
+    def head(self, rows: int) -> pl.DataFrame:
+        try:
+            return super().head(rows)
+        finally:
+            close_cursors()
+
     def lazy(self) -> pl.LazyFrame | None:
         if not self._is_uniform or any(shard.reader == "pyarrow" or shard.counter for shard in self._shards):
             return None

@@ -153,7 +153,7 @@ def _unpack(cells: _Cells, packed: Packed) -> pl.Series:
     lengths = codes.list.len().fill_null(0).cast(pl.Int64)
     flat = codes.filter(lengths > 0).explode()
     if flat.dtype == pl.Boolean:
-        return codes.cast(pl.List(pl.Int8)) * 2 - 1
+        return codes.list.eval(pl.element().cast(pl.Int8) * 2 - 1)
     numbers = flat.to_numpy()
     least, most = (numbers.min(), numbers.max()) if len(numbers) else (0, 0)
     # Bytes are told by their type. JSON and CSV have none, but no float's bits make so small a number.

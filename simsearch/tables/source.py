@@ -13,7 +13,7 @@ from polars.io.plugins import register_io_source
 
 from simsearch.errors import OptionError, SimsearchError
 from simsearch.tables import cells
-from simsearch.tables.blocks import FrameTable, Table, frame_of, project
+from simsearch.tables.blocks import Table, frame_of, project
 from simsearch.tables.columns import candidates, choose_vectors, find_column, leaf_values, leaves, likeliest
 from simsearch.tables.parsing import Packed, Parser, holds_vectors
 from simsearch.tables.paths import check_outside
@@ -107,19 +107,26 @@ class Source:
         if name is None and preferred not in self.stored and preferred not in leaves(self.stored):
             return self.vector_columns([option])[0]
         name = str(preferred) if name is None else name
-        if isinstance(name, str) and name in self.stored and holds_vectors(self.stored[name]) and not self.packed:
-            self.used.append(name)
-            return name
-        with self.blamed():
-            paths = {column: (column,) for column in self.stored} | leaves(self.stored)
-            name = find_column(name, paths if "." in str(name) else self.stored)
-            inside = [leaf for leaf, path in paths.items() if path[0] == name and len(path) > 1]
-            if inside:  # a struct, which should hold one vector
-                [name] = choose_vectors(project(self._sample(), [name]), [option], packed=bool(self.packed))
-            if not holds_vectors(self.stored[paths[name][0]]) or self.packed:
-                self.conversions[name] = paths[name][0], partial(_read_vectors, paths[name], Parser(packed=self.packed))
-                self._convert(self.stored.to_frame(), [name], 0)  # refuses a type that cannot hold vectors
+        if not isinstance(name, str) or name not in self.stored or not self._is_ready(self.stored[name]):
+            with self.blamed():
+                name = self._plan_vectors(name, option)
         self.used.append(name)
+        return name
+
+    def _is_ready(self, dtype: pl.DataType) -> bool:
+        """`packed` applies to every input of a command, so one that holds floats already is left alone."""
+        if self.packed in ("float32", "float16", "bfloat16"):
+            return isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_float()
+        return self.packed is None and holds_vectors(dtype)
+
+    def _plan_vectors(self, name: str, option: str) -> str:
+        paths = {column: (column,) for column in self.stored} | leaves(self.stored)
+        name = find_column(name, paths if "." in str(name) else self.stored)
+        if any(path[0] == name and len(path) > 1 for path in paths.values()):  # a struct, with the vectors inside
+            [name] = choose_vectors(project(self._sample(), [name]), [option], packed=bool(self.packed))
+        if not self._is_ready(self.stored[paths[name][0]]):
+            self.conversions[name] = paths[name][0], partial(_read_vectors, paths[name], Parser(packed=self.packed))
+            self._convert(self.stored.to_frame(), [name], 0)  # refuses a type that cannot hold vectors
         return name
 
     def vector_columns(self, options: Sequence[str]) -> list[str]:
@@ -176,13 +183,11 @@ class Source:
         return self.origin.batches(columns) if isinstance(self.origin, Table) else self.origin.read(self.numbered)
 
     def _sample(self) -> pl.DataFrame:
-        if isinstance(self.origin, FrameTable):
-            return self.origin.frame.head(_SAMPLE_ROWS)
-        plain = [name for name, dtype in self.stored.items() if dtype.is_numeric() or dtype.is_temporal()]
-        if len(self.stored) - len(plain) <= 1 and any(map(holds_vectors, self.stored.dtypes())):
-            return self.stored.to_frame()  # there is nothing to choose between
+        others = [dtype for dtype in self.stored.values() if not (dtype.is_numeric() or dtype.is_temporal())]
+        if len(others) == 1 and holds_vectors(others[0]):  # there is nothing to choose between
+            return self.stored.to_frame()
         if isinstance(self.origin, Table):
-            return next(self.origin.blocks(_SAMPLE_ROWS)).read(self.stored.names())
+            return self.origin.head(_SAMPLE_ROWS)
         batches = self._stored_batches(self.stored.names())
         first = next(filter(len, batches), self.stored.to_frame())
         if isinstance(self.origin, pl.LazyFrame):

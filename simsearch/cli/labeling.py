@@ -1,6 +1,6 @@
 """`sample`, `calibrate`, `label`, `mine` and `fit`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,16 +52,11 @@ def _number(help: str, metavar: str = "NUMBER") -> Any:
     return Option(metavar=metavar, help=help)
 
 
-def _renamed(data: "Source", names: dict[str, str]) -> pl.DataFrame:
-    return data.frame(list(names)).rename(names)
-
-
-def _holdout(run: "Run", text: str | None, read: Callable[["Source"], pl.DataFrame]) -> float | pl.DataFrame | None:
+def _holdout(run: "Run", text: str | None) -> "float | Source | None":
     try:
         return None if text is None else float(text)
     except ValueError:
-        pass
-    return read(run.read(str(text)))
+        return run.read(str(text))
 
 
 @command(commands, "sample candidates.parquet -n 500 -o to_label.csv", TABLE + READING)
@@ -74,8 +69,7 @@ def sample(
     seed: Seed = 0,
 ) -> None:
     """Draw candidate pairs at random, for people to label."""
-    candidates = run.read(file).lazy()
-    earlier = None if exclude is None else run.read(exclude).lazy()
+    candidates, earlier = run.read(file).lazy(), None if exclude is None else run.read(exclude)
     run.deliver(ss.sample_pairs(candidates, n, exclude=earlier, skip=skip, seed=seed))
 
 
@@ -102,18 +96,14 @@ def calibrate(
     out: Annotated[str | None, out_option("Save the labeler, as JSON.")] = None,
 ) -> None:
     """Choose thresholds from scored, labelled pairs, and report how well they do."""
-
-    def read(data: "Source") -> pl.DataFrame:
-        return _renamed(data, {data.numbers(score): score, data.labels(label): label})
-
     chart_kind = Path(plot or "").suffix.lower().lstrip(".")
     if plot is not None and chart_kind not in CHARTS:
         raise OptionError(f"{plot}: the file ending should say what to draw: .{', .'.join(CHARTS)}")
     if plot is not None and not (find_spec("altair") and find_spec("vl_convert")):
         raise OptionError("--plot needs Altair; install simsearch[plot]")
-    scored = read(run.read(file))
+    scored = run.read(file)
     options = given(precision=precision, max_missed=max_missed, confidence=confidence, start=start)
-    options |= given(holdout=_holdout(run, holdout, read))
+    options |= given(holdout=_holdout(run, holdout))
     run.check_not_an_input(out)
     run.check_not_an_input(plot)
 
@@ -192,13 +182,9 @@ def fit(
     """Learn a measure from labelled pairs."""
     train = run.read(file)
     first, second = pair_of_columns(train, a, b)
-
-    def read(data: "Source") -> pl.DataFrame:
-        return _renamed(data, {data.vectors(first): first, data.vectors(second): second, data.labels(label): label})
-
-    options = given(margin=margin, penalty=penalty, holdout=_holdout(run, holdout, read))
+    options = given(margin=margin, penalty=penalty, holdout=_holdout(run, holdout))
     run.check_not_an_input(out)
-    fitted = ss.fit(read(train), first, second, label, measure=measure, loss=loss, whiten=whiten, seed=seed, **options)
+    fitted = ss.fit(train, first, second, label, measure=measure, loss=loss, whiten=whiten, seed=seed, **options)
     fitted.save(out)
     run.finish(f"{fitted!r} out")
 

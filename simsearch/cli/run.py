@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -98,19 +97,7 @@ class Run:
     def _in_our_words(self, error: SimsearchError) -> str:
         """Spell the library's keywords as options, and say which files were being read."""
 
-        def as_option(match: re.Match[str]) -> str:
-            name, value = match[1] or match[3], match[2]
-            if name is None or name not in self._flags:
-                return match[0]
-            flag = "-" + name if len(name) == 1 and name in "kn" else "--" + name.replace("_", "-")
-            opposite = "--lower-is-closer" if name == "higher_is_closer" else f"--no-{flag[2:]}"
-            return {None: flag, "": flag, "True": flag, "False": opposite}.get(value, f"{flag} {value}")
-
         message = describe(SimsearchError(*(str(spelt(part, self._flags)) for part in error.parts)))
-        quoted = r"""(?<!\w)'[^']*'|"[^"]*\""""  # users' text
-        message = re.sub(
-            rf"{quoted}|(?<![\w/])(\w+)=(\w*)|(?<!\S)(\w+_\w+|^\w+(?= must))(?![\w./:])", as_option, message
-        )
         if self._piped_in is not None:
             message = message.replace(self._piped_in, "standard input")
         names = list(dict.fromkeys(str(source.name) for source in self.inputs))
@@ -122,7 +109,7 @@ class Run:
         remarks = self.remarks
         if self._verbose is not False:
             for line in dict.fromkeys([*(remarks.notes if self._talks else []), *remarks.warnings]):
-                say(f"simsearch: {self._in_our_words(SimsearchError(line))}")
+                say(f"simsearch: {line}")
         if self._outcome and (self._talks or (remarks.undefined and self._verbose is None)):
             counts = [source.rows for source in self.inputs if source.rows is not None]
             rows_in = "".join(f"{count:,} + " for count in counts[:-1])

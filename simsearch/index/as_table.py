@@ -12,8 +12,7 @@ from simsearch.index.index import Index
 from simsearch.index.snapshot import ROW_NUMBER
 from simsearch.kernels.jit import Array
 from simsearch.search.driver import InMemory
-from simsearch.tables.blocks import Block, Table
-from simsearch.tables.inputs import frame_of
+from simsearch.tables.blocks import Block, Table, frame_of
 
 ROW = "row"  # the row number, which stands in for the columns of a table that has only its vectors
 _BLOCK_BYTES = 16 << 20

@@ -181,7 +181,9 @@ class Snapshot:
         """A filter sees all the live rows and no others, so it may aggregate. Null does not pass."""
         result = self.select(where)
         if result.dtypes not in ([pl.Boolean()], [pl.Null()]) or len(result) not in (1, len(self)):
-            raise SchemaError(f"where should give one Boolean per row; found {len(result):,} rows of {result.dtypes}")
+            raise SchemaError(
+                Option("where"), f" should give one Boolean per row; found {len(result):,} rows of {result.dtypes}"
+            )
         flags = result.to_series()
         if flags.has_nulls() or flags.dtype == pl.Null:
             flags = flags.cast(pl.Boolean).fill_null(False)

@@ -81,7 +81,7 @@ def assign(
         usable &= scores >= threshold if higher_is_closer else scores <= threshold
     order = pl.DataFrame({"score": scores}).with_row_index().filter(usable)
     rows = order.sort("score", descending=higher_is_closer, maintain_order=True)["index"].to_numpy()
-    found = numbered(id_a.gather(rows), id_b.gather(rows), same_table)
+    found = numbered(id_a[rows], id_b[rows], same_table)
     if (distinct := found.a != found.b).size > distinct.sum():  # no row is its own partner
         rows, found = rows[distinct], Numbered(found.a[distinct], found.b[distinct], found.records)
     return table[np.sort(rows[first_partners(found, single)])]

@@ -7,7 +7,7 @@ from typing import Required, Unpack, overload
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError, require_columns, require_unused
+from simsearch.errors import Option, OptionError, require_columns, require_unused
 from simsearch.index.as_table import as_index
 from simsearch.index.index import Index
 from simsearch.jobs.job import Job, JobOptions
@@ -37,7 +37,12 @@ def _priority(table: Table, names: list[str], descending: bool | Sequence[bool])
     for name in names:
         require_plain(name, table.schema[name])
     if np.shape(descending) not in ((), (len(names),)):
-        raise OptionError(f"descending should be one flag, or one for each column of order_by; found {descending!r}")
+        raise OptionError(
+            Option("descending"),
+            " should be one flag, or one for each column of ",
+            Option("order_by"),
+            f"; found {descending!r}",
+        )
     frame = table.read(list(dict.fromkeys(names)))
     keys = pl.DataFrame({str(place): as_sort_key(frame[name]) for place, name in enumerate(names)})
     flags = np.full(len(names), descending, bool).tolist()
@@ -164,11 +169,16 @@ def dedupe(
     """
     measure, recall, limit = check_measure(measure), check_recall(recall), ResultLimit(max_pairs)
     if order_by is None and np.any(descending):
-        raise OptionError("descending needs order_by")
+        raise OptionError(Option("descending"), " needs ", Option("order_by"))
     if against is not None and components:
-        raise OptionError("components cannot be combined with against: an index does not record its rows' groups")
+        raise OptionError(
+            Option("components"),
+            " cannot be combined with ",
+            Option("against"),
+            ": an index does not record its rows' groups",
+        )
     if against is None and against_by is not None:
-        raise OptionError("against_by needs against")
+        raise OptionError(Option("against_by"), " needs ", Option("against"))
 
     with Job("dedupe", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         source, index = source_of(data, on), as_index(against)
@@ -177,8 +187,8 @@ def dedupe(
             keys = column_list("by", by)
             source.meet(keys, index.schema, column_list("against_by", against_by) or keys)
         id, side = source.ids(id), open_side(job, source, on, by)
-        require_unused([score], side.table.schema, "choose another with score=")
-        require_unused([duplicate_of], [*side.table.schema, score], "choose another with duplicate_of=")
+        require_unused([score], side.table.schema, option="score")
+        require_unused([duplicate_of], [*side.table.schema, score], option="duplicate_of")
         comparison = compare(job, measure, side, side)
         least = comparison.threshold(threshold)
         as_given = search = PartitionedSearch(job, comparison, side, side, recall, operand=SECOND)

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from simsearch.errors import DataError, LimitError, OptionError
+from simsearch.errors import DataError, LimitError, Option, OptionError
 from simsearch.options import whole_number
 from simsearch.pairing.pair_table import id_columns, in_one_type
 from simsearch.search.driver import DEFAULT_LIMIT
@@ -144,7 +144,7 @@ def evaluate(
         gold = gold.filter(similar & labelled)
     is_ranked = "rank" in found
     if k is not None and not is_ranked:
-        raise OptionError("k needs a column 'rank' in the found pairs, as `join` gives")
+        raise OptionError(Option("k"), " needs a column 'rank' in the found pairs, as `join` gives")
 
     is_named = [left_id is None or left_id in table for table in (found, gold)]
     found_ids, gold_ids = (

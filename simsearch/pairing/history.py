@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job
 from simsearch.kernels.jit import Array
@@ -60,12 +60,19 @@ def search_history(
     job: Job, batch: Side, id: str | None, against: object, by: Columns, measure: Measure, threshold: float
 ) -> History:
     if (index := as_index(against)) is None:
-        raise OptionError(f"against should be an Index, or the path of a saved one; found {against!r:.80}")
+        raise OptionError(Option("against"), f" should be an Index, or the path of a saved one; found {against!r:.80}")
     if index.id is None:
-        raise OptionError("against needs an index built with id=, to tell its rows from those of the batch")
+        raise OptionError(
+            Option("against"),
+            " needs an index built with ",
+            Option("id="),
+            ", to tell its rows from those of the batch",
+        )
     keys = list(batch.keys) if by is None else column_list("against_by", by)
     if len(keys) != len(batch.keys):
-        raise OptionError(f"by and against_by need as many columns; found {list(batch.keys)} and {keys}")
+        raise OptionError(
+            Option("by"), " and ", Option("against_by"), f" need as many columns; found {list(batch.keys)} and {keys}"
+        )
     stored, ids = open_side(job, index, None, keys, name="index's"), batch.read_ids(id or index.id)
     assert ids is not None
     assert stored.index is not None

@@ -6,7 +6,7 @@ from typing import Unpack, get_args, overload
 
 import polars as pl
 
-from simsearch.errors import OptionError, require_choice
+from simsearch.errors import Option, OptionError, require_choice
 from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job
 from simsearch.measures.base import Measure
@@ -117,7 +117,7 @@ def join(
     if len(left_keys) != len(right_keys):
         raise OptionError(f"both sides need as many `by` columns; found {left_keys} and {right_keys}")
     if not isinstance(suffix, str):
-        raise OptionError(f"suffix should be text; found {suffix!r}")
+        raise OptionError(Option("suffix"), f" should be text; found {suffix!r}")
     left_on, right_on = per_side("on", on, left_on, right_on)
     index = as_index(right)
     if index is not None and index.metric == "dot" and measure is None:

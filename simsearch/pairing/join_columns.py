@@ -52,9 +52,9 @@ class JoinColumns:
         names = left_names + renamed
         if clash := next((name for name in renamed if names.count(name) > 1), None):
             raise SchemaError(f"the result would have two columns named {clash!r}; choose another suffix")
-        require_unused([naming.score], names, "choose another with score=")
+        require_unused([naming.score], names, option="score")
         ranks = [] if naming.rank is None else [naming.rank]
-        require_unused(ranks, [*names, naming.score], "choose another with rank=")
+        require_unused(ranks, [*names, naming.score], option="rank")
         self._names = [*names, naming.score, *ranks]
 
     def frames(self, block: VectorBlock, hits: Hits, most_bytes: int | None) -> Iterator[pl.DataFrame]:
@@ -85,5 +85,5 @@ class JoinColumns:
             if places is not None:
                 is_hit = places[start:stop] >= 0
                 spread = with_gaps(np.cumsum(is_hit) - 1, ~is_hit)
-                matched = [column.gather(spread) for column in matched]
+                matched = [column.alias("").gather(spread).alias(column.name) for column in matched]
             yield frame_of(map(pl.Series.alias, left_part(queries[start:stop]) + matched, self._names))

@@ -105,7 +105,7 @@ def pairs(
     for name in extra:
         require_unused([f"{name}_a"], names, "leave it out of columns, or rename it")
         names += [f"{name}_a", f"{name}_b"]
-    require_unused([score], names, "choose another with score=")
+    require_unused([score], names, option="score")
 
     with Job("pairs", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         source = source_of(data, on)

@@ -182,7 +182,7 @@ def per_side(option: str, both: Value, left: Value, right: Value) -> tuple[Value
 
 
 def ids_at(ids: pl.Series | None, rows: Array | pl.Series) -> pl.Series:
-    return pl.Series(rows, dtype=pl.Int64) if ids is None else ids.gather(rows)
+    return pl.Series(rows, dtype=pl.Int64) if ids is None else ids.alias("").gather(rows).alias(ids.name)
 
 
 def _first_width(table: Table, on: str) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.kernels.jit import Array
 from simsearch.measures.base import Measure
 from simsearch.measures.inner_product import Transform
@@ -33,7 +33,9 @@ def check_measure(measure: object) -> Measure:
     if measure is None:
         return Cosine()
     if not isinstance(measure, Measure) or len(measure.vector_operands) != 2 or measure.labelled or measure.score_shape:
-        raise OptionError(f"measure should give one score for two vectors, as Cosine() does; found {measure!r}")
+        raise OptionError(
+            Option("measure"), f" should give one score for two vectors, as Cosine() does; found {measure!r}"
+        )
     return measure
 
 

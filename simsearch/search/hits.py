@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simsearch.errors import LimitError
+from simsearch.errors import LimitError, Option
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.selection import MOST_ROWS, SHORT_RUN, group_keys, rank_hits, take_best
 
@@ -66,12 +66,13 @@ def merge(parts: Sequence[Hits], query_count: int, k: int | None) -> Hits:
     """Combine the same queries' hits among different rows."""
     hits = concatenate(parts)
     if len(hits.row) and hits.row.max() >= MOST_ROWS:
-        raise LimitError(f"a search takes at most {MOST_ROWS:,} rows; split the corpus, or use by=")
+        raise LimitError(f"a search takes at most {MOST_ROWS:,} rows; split the corpus, or use ", Option("by="))
     return best(hits, query_count, k)
 
 
 def require_few_hits(count: int, max_hits: int | None) -> None:
     if max_hits is not None and count > max_hits:
         raise LimitError(
-            f"the search finds more than {max_hits:,} hits; raise the threshold, give a smaller k, or raise max_hits"
+            f"the search finds more than {max_hits:,} hits; raise the threshold, give a smaller k, or raise ",
+            Option("max_hits"),
         )

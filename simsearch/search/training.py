@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simsearch import parallel
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.quantise import HUGE
 from simsearch.kernels.storing import add_rows
@@ -36,7 +36,7 @@ _BLOCK_BYTES = 64 << 20
 
 def check_recall(recall: float) -> float:
     if not 0 < finite_number("recall", recall) <= 1:
-        raise OptionError(f"recall must be above 0 and at most 1; found {recall!r}")
+        raise OptionError(Option("recall"), f" must be above 0 and at most 1; found {recall!r}")
     return float(recall)
 
 

@@ -12,26 +12,16 @@ import xxhash
 from simsearch.errors import Option, OptionError, SchemaError, require_columns
 from simsearch.options import DEFAULT_MEMORY, byte_count
 from simsearch.tables import store
-from simsearch.tables.blocks import UNNAMED as UNNAMED
-from simsearch.tables.blocks import FrameTable, Table, gathered
-from simsearch.tables.blocks import frame_of as frame_of
-from simsearch.tables.keys import as_stored as as_stored
-from simsearch.tables.keys import check_ids as check_ids
-from simsearch.tables.keys import conform as conform
+from simsearch.tables.blocks import UNNAMED, FrameTable, Table, frame_of, gathered
 from simsearch.tables.parquet import ParquetTable
-from simsearch.tables.parsing import holds_vectors as holds_vectors
 from simsearch.tables.read import open_path
 from simsearch.tables.source import Source
 from simsearch.tables.store import PathLike
 from simsearch.tables.write import write_scratch
 from simsearch.vectors.arrays import ArrayVectors, as_vectors
-from simsearch.vectors.arrow import ArrowVectors, as_chunked, is_arrow
+from simsearch.vectors.arrow import ArrowData, ArrowVectors, as_chunked, is_arrow
 
 _HELD_SHARE = 8  # of the memory budget: rows held outside a search, such as those waiting to be spilled
-
-
-class ArrowStream(Protocol):
-    def __arrow_c_stream__(self, *args: Any, **kwargs: Any) -> object: ...
 
 
 class ArrowArray(Protocol):
@@ -52,7 +42,7 @@ class HuggingFaceDataset(Protocol):
 
 # A frame, a lazy frame, a path, whatever exports Arrow (such as pandas and DuckDB), a dataset, or bare vectors.
 TableLike: TypeAlias = (
-    pl.DataFrame | pl.LazyFrame | PathLike | ArrowStream | ArrowArray | ArrowDataset | HuggingFaceDataset
+    pl.DataFrame | pl.LazyFrame | PathLike | ArrowData | ArrowArray | ArrowDataset | HuggingFaceDataset
     | Matrix | Sequence[Any] | Source | Table
 )  # fmt: skip
 

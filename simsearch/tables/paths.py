@@ -15,8 +15,7 @@ import polars as pl
 
 from simsearch.errors import OptionError, StorageError
 from simsearch.tables import store
-from simsearch.tables.store import PathLike as PathLike
-from simsearch.tables.store import is_url as is_url
+from simsearch.tables.store import PathLike, is_url
 
 Kind: TypeAlias = Literal["parquet", "ipc", "json", "csv", "tsv", "vec", "npy", "npz", "safetensors", "vecs", "bin"]
 

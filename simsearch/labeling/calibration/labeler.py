@@ -55,7 +55,7 @@ class Labeler:
 
     def __post_init__(self) -> None:
         if not isinstance(self.higher_is_closer, bool):
-            raise OptionError(f"higher_is_closer must be True or False; found {self.higher_is_closer!r}")
+            raise OptionError(Option("higher_is_closer"), f" must be True or False; found {self.higher_is_closer!r}")
         for name in ("match", "non_match"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, finite_number(name, getattr(self, name)))

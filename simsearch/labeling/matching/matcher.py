@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError, StorageError
+from simsearch.errors import Option, OptionError, StorageError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching import model_file
 from simsearch.labeling.matching.answers import AUDIT, SPELLINGS, TEACH, UNSURE, YES, Answers, read_answers
@@ -24,7 +24,7 @@ from simsearch.options import finite_number, whole_number
 from simsearch.pairing.assign import Relation, single_sides
 from simsearch.tables.blocks import Columns
 from simsearch.tables.inputs import TableLike, open_source
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 
 class Matcher:
@@ -243,7 +243,7 @@ class Matcher:
         if precision is None:
             return scored
         if not 0 < finite_number("precision", precision) < 1:
-            raise OptionError(f"precision must be above 0 and below 1; found {precision!r}")
+            raise OptionError(Option("precision"), f" must be above 0 and below 1; found {precision!r}")
         is_sure = pl.Series(outcome.log_odds[places] >= _certified_log_odds(outcome, precision))
         is_unlikely = ~pl.col("label") & (pl.col("score") < 1 - precision)
         return scored.with_columns(

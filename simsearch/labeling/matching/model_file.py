@@ -11,7 +11,7 @@ from simsearch.errors import StorageError
 from simsearch.labeling.matching.comparison import Learned, Signal
 from simsearch.labeling.matching.model import Belief
 from simsearch.measures.weights import checksum
-from simsearch.tables.paths import PathLike
+from simsearch.tables.store import PathLike
 
 FORMAT, VERSION = "simsearch-matcher", 1
 

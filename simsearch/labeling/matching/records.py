@@ -71,13 +71,13 @@ class Records:
 
     def named(self, a: Array, b: Array) -> pl.DataFrame:
         a, b = self._own_rows(a, b)
-        return pl.DataFrame({"id_a": self.ids[0].gather(a), "id_b": self.ids[-1].gather(b)})
+        return pl.DataFrame({"id_a": self.ids[0][a], "id_b": self.ids[-1][b]})
 
     def values(self, a: Array, b: Array) -> dict[str, tuple[pl.Series, pl.Series]]:
         """Return both records' values in each field, but for vectors."""
         a, b = self._own_rows(a, b)
         return {
-            name: (columns[0].gather(a), columns[-1].gather(b))
+            name: (columns[0][a], columns[-1][b])
             for name, columns in self.fields.items()
             if not any(holds_vectors(column.dtype) for column in columns)
         }
@@ -93,7 +93,7 @@ class Records:
         """Return the other columns of both records, by their names plus `_a` or `_b`."""
         columns = {"": pl.Series(a)}
         for table, at, suffix in zip((self.tables[0], self.tables[-1]), self._own_rows(a, b), SUFFIXES, strict=True):
-            columns |= {each.name + suffix: each.gather(at) for each in table if each.name + suffix in self._others}
+            columns |= {each.name + suffix: each[at] for each in table if each.name + suffix in self._others}
         return pl.DataFrame(columns)
 
     def _find(self, given: pl.Series, side: int, wanted: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import polars as pl
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.labeling.matching.model_file import Saved, Settings
 from simsearch.tables.blocks import column_list
 from simsearch.tables.source import Source
@@ -33,19 +33,29 @@ def choose_settings(
     )
     if any(names is None for names in on):
         listed = ", ".join(map(repr, sources[0].stored))
-        raise OptionError(f"name the fields to compare with on=, or left_on= and right_on=; the columns are {listed}")
+        raise OptionError(
+            "name the fields to compare with ",
+            Option("on="),
+            ", or ",
+            Option("left_on="),
+            " and ",
+            Option("right_on="),
+            f"; the columns are {listed}",
+        )
     on, by = [column_list("on", names) for names in on], [column_list("by", names) for names in by]
     for option, names in (("on", on), ("by", by)):
         if len(names[0]) != len(names[-1]):
             raise OptionError(f"both sides need as many `{option}` columns; found {names[0]} and {names[-1]}")
     if not on[0] or len(set(on[0])) < len(on[0]):
-        raise OptionError(f"on should name one or more fields, each once; found {on[0]}")
+        raise OptionError(Option("on"), f" should name one or more fields, each once; found {on[0]}")
     if saved is not None:
         expected = saved.settings.on[0]
         if len(on[0]) != len(expected) or any(
             name in expected and name != at for name, at in zip(on[0], expected, strict=True)
         ):
-            raise OptionError(f"on should name the saved model's fields in its order, {expected}; found {on[0]}")
+            raise OptionError(
+                Option("on"), f" should name the saved model's fields in its order, {expected}; found {on[0]}"
+            )
     if relation is None:
         relation = "m:m" if saved is None else saved.settings.relation
     return Settings(on, ids, by, relation)

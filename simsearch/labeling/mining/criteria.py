@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.mining.records import GOLDEN_RATIO
 from simsearch.options import finite_number, whole_number
@@ -62,7 +62,9 @@ class Bounds:
             if value is not None and abs(finite_number(option, value)) > 2 and is_share:  # it would leave no negatives
                 raise OptionError(f"{option} is on the cosine's scale, so 5% is 0.05; found {value!r}")
         if self.min_score is not None and self.max_score is not None and self.min_score > self.max_score:
-            raise OptionError(f"min_score ({self.min_score}) is above max_score ({self.max_score})")
+            raise OptionError(
+                Option("min_score"), f" ({self.min_score}) is above ", Option("max_score"), f" ({self.max_score})"
+            )
 
     def limits(self, comparison: Comparison, positives: Hits, anchor_count: int) -> tuple[Array, Array]:
         """Return the least and the greatest closeness of each anchor's negatives. One without positives gets none."""

@@ -8,7 +8,7 @@ from typing import Literal, Unpack, overload
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError, require_choice
+from simsearch.errors import Option, OptionError, require_choice
 from simsearch.index.as_table import as_index
 from simsearch.jobs.job import Job, JobOptions
 from simsearch.kernels.jit import Array
@@ -181,7 +181,7 @@ def mine_negatives(
     choice = Choice(n, skip, n if sample_from is None else sample_from, seed)
     bounds = Bounds(min_score, max_score, margin, relative_margin)
     if not 0 < finite_number("copy_threshold", copy_threshold) <= 1:
-        raise OptionError(f"copy_threshold must be above 0 and at most 1; found {copy_threshold!r}")
+        raise OptionError(Option("copy_threshold"), f" must be above 0 and at most 1; found {copy_threshold!r}")
     index = as_index(corpus)
     measure = Dot() if measure is None and index is not None and index.metric == "dot" else check_measure(measure)
     recall, limit = check_recall(recall), ResultLimit(max_pairs if out is None else None)
@@ -192,7 +192,13 @@ def mine_negatives(
                 f"both sides need a {option} column: give {option}=, or anchor_{option} and corpus_{option}"
             )
     if any(labels) == (positives is not None):
-        raise OptionError("give either a table as positives= or a class column as label=, and not both")
+        raise OptionError(
+            "give either a table as ",
+            Option("positives="),
+            " or a class column as ",
+            Option("label="),
+            ", and not both",
+        )
 
     with Job("mine_negatives", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         anchor_on, corpus_on, ids = anchor_on or on, corpus_on or on, [anchor_id or id, corpus_id or id]

@@ -146,9 +146,9 @@ def label(
 
     def labelled() -> Iterator[pl.DataFrame]:
         for batch, first_row in run.batches(data, "Labeling"):
-            scores = as_numbers(batch[name], first_row)
+            scores = as_numbers(batch[name], first_row).alias("score")
             run.remarks.undefined += len(scores) - int(scores.is_finite().sum())
-            yield batch.with_columns(pl.select(chosen.label(pl.lit(scores.alias("score")))).to_series().alias(label))
+            yield batch.with_columns(pl.select(chosen.label(pl.lit(scores))).to_series().alias(label))
 
     run.deliver(labelled())
 

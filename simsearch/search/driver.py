@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from simsearch.errors import LimitError
+from simsearch.errors import LimitError, Option
 from simsearch.kernels.jit import Array
 from simsearch.options import whole_number
 from simsearch.search.hits import Hits, merge
@@ -86,7 +86,8 @@ class ResultLimit:
         size = f" of {self._pair_bytes:,} bytes each" if self._is_by_size else ""
         return LimitError(
             f"there are more than {self._most:,} {self._option.removeprefix('max_')}{size}; use a stricter threshold "
-            f"or a smaller k, dedupe first if many rows are copies, or raise {self._option}"
+            f"or a smaller k, dedupe first if many rows are copies, or raise ",
+            Option(self._option),
         )
 
     def add(self, pairs: int) -> None:

@@ -109,7 +109,7 @@ def _judge(values: pl.Series) -> tuple[str | None, int]:
         form = "fractions" if any("." in cell for cell in cells) else "whole text"
         return form, len(cells[0].replace(",", " ").split())
     is_base64 = len(set(map(len, cells))) == 1 and all(map(_BASE64.fullmatch, cells))
-    is_hash = all(_HEXADECIMAL.fullmatch(cell) and cell.strip("01") for cell in cells)
+    is_hash = all(map(_HEXADECIMAL.fullmatch, cells)) and any(cell.strip("01") for cell in cells)
     return "encoded" if is_base64 and not is_hash else None, 0
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import xxhash
@@ -61,6 +62,8 @@ def _bare_vectors(name: str, data: Any) -> ArrowVectors | ArrayVectors:
 
 
 def _open(data: Any, name: str) -> Source | ArrowVectors | ArrayVectors:
+    if isinstance(data, np.ndarray):
+        return _bare_vectors(name, data)
     if isinstance(data, pl.DataFrame):
         return Source(FrameTable(data))
     if isinstance(data, str | os.PathLike):

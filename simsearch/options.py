@@ -17,7 +17,7 @@ _LEAST_BYTES = 1000  # a smaller number was surely meant in another unit
 
 
 def whole_number(option: str, value: object, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise OptionError(Option(option), f" must be a whole number of at least {least}; found {value!r}")
     return int(value)
 

@@ -243,15 +243,16 @@ class Index:
             [(0, 0, 1.0, 1, 'a'), (0, 2, 0.0, 2, 'b')]
         """
         snapshot = self.snapshot
-        querying.check_columns(snapshot, columns)
-        given, rows = querying.read_queries(snapshot, queries, on, querying.met_types(snapshot, by, exclude))
+        if columns is not None:
+            querying.check_columns(snapshot, columns)
+        others, rows = querying.read_queries(snapshot, queries, on, querying.met_types(snapshot, by, exclude))
         hits = snapshot.search(
             rows,
             k=querying.default_k(k, threshold),
             threshold=threshold,
             allowed=snapshot.passing(where),
-            keys=None if by is None else querying.query_keys(given, by),
-            skip=None if exclude is None else querying.own_positions(snapshot, given, exclude),
+            keys=None if by is None else querying.query_keys(others, by),
+            skip=None if exclude is None else querying.own_positions(snapshot, others, exclude, len(rows)),
             documents=None if distinct is None else querying.documents(snapshot, distinct),
             max_hits=max_hits,
             engine=engine,

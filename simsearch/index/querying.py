@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
+from polars._plr import PyDataFrame, PySeries
 
 from simsearch.errors import Option, OptionError, SchemaError, require_columns, require_unused
 from simsearch.index.snapshot import Columns, Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.hits import Hits
-from simsearch.search.rows import Rows, read_rows, report_undefined
+from simsearch.search.rows import Rows, read_plain_vector, read_rows, report_undefined
 from simsearch.tables.blocks import column_list
-from simsearch.tables.inputs import Input, TableLike, read_input
+from simsearch.tables.inputs import TableLike, read_input
 from simsearch.tables.keys import require_plain
 
 DEFAULT_K = 10
-_HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.uint32()})
-_NO_POSITIONS = pl.Series(dtype=pl.Int64)
+_HIT_COLUMNS = ("query", "id", "score", "rank")
+_NO_POSITIONS = pl.Series(dtype=pl.UInt32)
 
 Keys = str | Sequence[str] | Mapping[str, str]
 Ids = Hashable | Iterable[Any]  # one id, or a collection of them
@@ -44,11 +44,14 @@ def met_types(snapshot: Snapshot, by: Keys | None, exclude: Ids | None) -> dict[
 
 def read_queries(
     snapshot: Snapshot, queries: TableLike, on: str | None, like: dict[str, pl.DataType] | None = None
-) -> tuple[Input, Rows]:
+) -> tuple[pl.DataFrame | None, Rows]:
+    """Return the queries' other columns, if they are a table, and their vectors."""
+    if on is None and (rows := read_plain_vector(queries, snapshot.settings.metric, snapshot.width)) is not None:
+        return None, rows
     given = read_input(queries, on, name="the queries", preferred=snapshot.settings.on, like=like)
     rows = read_rows(given.vectors, snapshot.settings.metric, width=snapshot.width)
     report_undefined(f"{given.vectors.type.name} of the queries" if given.on else "the query set", rows.undefined)
-    return given, rows
+    return given.others, rows
 
 
 def as_ids(ids: Ids) -> pl.Series:
@@ -61,32 +64,30 @@ def as_ids(ids: Ids) -> pl.Series:
         raise SchemaError(f"the ids should be of one type: {str(error).splitlines()[0]}") from None
 
 
-def _table_of(given: Input, option: str, advice: str = "") -> pl.DataFrame:
-    if given.others is None:
+def _table_of(others: pl.DataFrame | None, option: str, advice: str = "") -> pl.DataFrame:
+    if others is None:
         raise OptionError(Option(option), f" names a column, but the queries came without a table{advice}")
-    return given.others
+    return others
 
 
-def query_keys(given: Input, by: Keys) -> pl.DataFrame:
+def query_keys(others: pl.DataFrame | None, by: Keys) -> pl.DataFrame:
     """Return the queries' key columns, under the index's names for them."""
     names = _key_names(by)
     if not names:
         raise OptionError(Option("by"), " must name at least one column")
-    table = _table_of(given, "by")
+    table = _table_of(others, "by")
     require_columns(names, table.columns)
     return pl.DataFrame({theirs: table[ours] for ours, theirs in names.items()})
 
 
-def own_positions(snapshot: Snapshot, given: Input, exclude: Ids) -> Array:
+def own_positions(snapshot: Snapshot, others: pl.DataFrame | None, exclude: Ids, query_count: int) -> Array:
     if isinstance(exclude, str):
-        table = _table_of(given, "exclude", f"; to leave out one id, pass [{exclude!r}]")
+        table = _table_of(others, "exclude", f"; to leave out one id, pass [{exclude!r}]")
         require_columns([exclude], table.columns)
         exclude = table[exclude]
     ids = as_ids(exclude)
-    if len(ids) != given.vectors.rows:
-        raise OptionError(
-            Option("exclude"), f" must give one id per query; found {len(ids):,} for {given.vectors.rows:,}"
-        )
+    if len(ids) != query_count:
+        raise OptionError(Option("exclude"), f" must give one id per query; found {len(ids):,} for {query_count:,}")
     return snapshot.positions_of(ids)
 
 
@@ -103,22 +104,29 @@ def documents(snapshot: Snapshot, distinct: str | Sequence[str]) -> pl.DataFrame
 
 def _kept_columns(snapshot: Snapshot, columns: Columns, positions: pl.Series) -> list[pl.Series]:
     wanted = columns if isinstance(columns, list | tuple) else [columns]
-    if all(isinstance(name, str) and name in snapshot.kept_schema for name in wanted):
-        return [snapshot.table.get_column(str(name))[positions] for name in dict.fromkeys(wanted)]  # with no query
+    if all(isinstance(name, str) and name in snapshot.kept_schema for name in wanted):  # even "*" is then a name
+        return [snapshot.table.get_column(str(name))[positions] for name in dict.fromkeys(wanted)]
     return snapshot.select(columns, positions).get_columns()
 
 
-def check_columns(snapshot: Snapshot, columns: Columns | None) -> None:
-    if columns is not None:
-        names = [column.name for column in _kept_columns(snapshot, columns, _NO_POSITIONS)]
-        require_unused(_HITS.names, names, "ask for it as pl.col(name).alias(another_name)")
+def check_columns(snapshot: Snapshot, columns: Columns) -> None:
+    names = [column.name for column in _kept_columns(snapshot, columns, _NO_POSITIONS)]
+    require_unused(_HIT_COLUMNS, names, "ask for it as pl.col(name).alias(another_name)")
 
 
 def hits_frame(snapshot: Snapshot, hits: Hits, columns: Columns | None) -> pl.DataFrame:
-    frame = pl.DataFrame(pa.RecordBatch.from_arrays([*hits, hits.ranks()], schema=_HITS))
-    if columns is not None:
-        frame = frame.with_columns(_kept_columns(snapshot, columns, frame.to_series(1)))
-    return frame if snapshot.ids_are_positions else frame.replace_column(1, snapshot.ids[frame.to_series(1)])
+    """Polars' private constructors are used, since the public ones take as long as one query's whole search."""
+    ids = PySeries.new_i64("id", hits.row, False) if snapshot.ids_are_positions else snapshot.ids[_positions(hits)]._s
+    query, score = PySeries.new_i64("query", hits.query, False), PySeries.new_f32("score", hits.score, False)
+    frame = pl.DataFrame._from_pydf(PyDataFrame([query, ids, score, PySeries.new_u32("rank", hits.ranks(), False)]))
+    if columns is None:
+        return frame
+    kept = _kept_columns(snapshot, columns, _positions(hits))
+    return frame.hstack(kept) if all(len(column) == len(frame) for column in kept) else frame.with_columns(kept)
+
+
+def _positions(hits: Hits) -> pl.Series:
+    return pl.Series._from_pyseries(PySeries.new_u32("", hits.row.astype(np.uint32), False))
 
 
 def mean_recall(found: Hits, true: Hits, query_count: int) -> float:

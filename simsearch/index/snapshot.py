@@ -14,12 +14,12 @@ from simsearch.errors import Option, OptionError, SchemaError
 from simsearch.index.mapped import gather_rows
 from simsearch.index.segment import Segment
 from simsearch.kernels.jit import Array, frozen
+from simsearch.search import run
 from simsearch.search.driver import DEFAULT_LIMIT, InMemory, ResultLimit, Wanted, search_all
 from simsearch.search.hits import Hits, concatenate
 from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.repeated_search import MOST_HITS_AT_ONCE, best_surviving, in_pieces
 from simsearch.search.rows import Metric, Rows
-from simsearch.search.run import check_options
 from simsearch.search.schedule import Engine
 from simsearch.tables.blocks import UNNAMED
 from simsearch.tables.keys import as_stored
@@ -234,19 +234,24 @@ class Snapshot:
         exact: bool = False,
     ) -> Hits:
         """Search every segment. `allowed`, `skip`, `documents` and the hits' rows are by position."""
-        check_options(k, threshold, queries.metric, engine)
-        parts = self.parts(() if keys is None else keys.columns, allowed, engine=engine, exact=exact)
-        keyed, wanted, limit = (
-            KeyedRows(queries, keys),
-            Wanted(k, threshold, skip=skip),
-            ResultLimit(max_hits, "max_hits"),
-        )
-        if documents is not None:
-            return _search_documents(keyed, parts, wanted, limit, documents)
-        if k and limit.left is not None and len(queries) * k > limit.left and threshold is None and keys is None:
+        run.check_options(k, threshold, queries.metric, engine)
+        limit = ResultLimit(max_hits, "max_hits")
+        is_sure_of_k = threshold is None and keys is None and documents is None
+        if k and limit.left is not None and len(queries) * k > limit.left and is_sure_of_k:
             found_by_each = min(k, self._defined_count(allowed) - (skip is not None))
             if (len(queries) - queries.undefined) * found_by_each > limit.left:
                 raise limit.error()  # now, rather than after finding that many
+        if len(self.segments) == 1 and keys is None and documents is None:
+            # There is nothing to merge, and the driver would take half as long again as one query's search.
+            corpus, live = self.segments[0].corpus, self.live[0] if allowed is None else None
+            return run.search(
+                corpus, queries, k=k, threshold=threshold, allowed=allowed, live=live, skip=skip,
+                max_hits=limit.left, engine=engine, exact=exact,
+            )  # fmt: skip
+        parts = self.parts(() if keys is None else keys.columns, allowed, engine=engine, exact=exact)
+        keyed, wanted = KeyedRows(queries, keys), Wanted(k, threshold, skip=skip)
+        if documents is not None:
+            return _search_documents(keyed, parts, wanted, limit, documents)
         return search_all(keyed, parts, wanted, limit)
 
     def _defined_count(self, allowed: Array | None) -> int:

@@ -19,6 +19,7 @@ from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
 
 Metric = Literal["cosine", "dot"]
 _FLOAT32 = np.dtype(np.float32)
+_SMALL_UNSIGNED = frozenset(map(np.dtype, (np.uint8, np.uint16)))
 
 
 class Rows:
@@ -98,7 +99,7 @@ def read_rows(
     """Convert a column, or a `span` of it. Every vector must have one width: `width`, or else that of the first."""
     require_choice("metric", metric, ("cosine", "dot"))
     name = vectors.type.name
-    if metric == "cosine" and vectors.type.dtype in (np.uint8, np.uint16):  # all positive, so all would look alike
+    if metric == "cosine" and vectors.type.dtype in _SMALL_UNSIGNED:  # all positive, so all would look alike
         raise SchemaError(
             f"{name} holds {vectors.type.dtype}, which usually encodes other numbers; "
             "when reading or parsing it, say how with ",
@@ -127,6 +128,21 @@ def read_rows(
     elif width and vectors.rows:
         parallel.run(convert, block_spans([vectors], vectors.rows))
     return Rows(matrix, defined, metric)
+
+
+def read_plain_vector(value: object, metric: Metric, width: int) -> Rows | None:
+    """Read one float32 query as `read_rows` would, in a fifth of the time. Return None for anything else."""
+    if (
+        type(value) is not np.ndarray
+        or value.dtype != _FLOAT32
+        or value.shape not in ((width,), (1, width))
+        or not width
+    ):
+        return None
+    matrix, defined = np.empty((1, width), _FLOAT32), np.empty(1, bool)
+    defined[0] = True
+    store_rows(matrix, defined, frozen(np.ascontiguousarray(value).reshape(1, width)), metric == "cosine")
+    return Rows(matrix, defined, metric) if defined[0] else None
 
 
 def report_undefined(name: str, count: int) -> None:

@@ -334,11 +334,22 @@ def test_a_filter_is_remembered_only_while_its_answer_cannot_change():
             index.remove(**options)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_one_float32_vector_is_read_like_any_other(metric, caplog):
+    matrix = clustered(50)
+    index, spaced = ss.Index.build(matrix, metric=metric), np.repeat(matrix[3], 2)[::2]
+    for query in (matrix[3], matrix[3:4], spaced, matrix[3] * 1e30, matrix[3] * np.nan):
+        hits = index.search(query)
+        assert hits.schema == {"query": pl.Int64, "id": pl.Int64, "score": pl.Float32, "rank": pl.UInt32}
+        assert hits.equals(index.search(query.astype(np.float64)))
+    assert caplog.text.count("1 undefined row") == 2
+
+
 def test_a_result_that_cannot_fit_is_refused_before_searching(monkeypatch):
     frame = pl.DataFrame({"emb": clustered(30_000, 4)})
     index = ss.Index.build(frame)
     assert len(index.search(frame, k=30_000, where=pl.lit(False))) == 0
-    monkeypatch.setattr("simsearch.index.snapshot.search_all", None)
+    monkeypatch.setattr("simsearch.search.run.search", None)
     with pytest.raises(ss.LimitError, match="more than 50,000,000 hits"):
         index.search(frame, k=30_000)
     with pytest.raises(ss.LimitError, match="smaller k"):

@@ -95,7 +95,7 @@ def progress(description: str, total: float | None, *, at_once: bool = False) ->
 
     Work shows once it has run a while, unless `at_once` says that it is known to be slow.
     """
-    if not _watched():
+    if not (_display.locked() or _watched()):  # a bar on display takes the place of standard error
         yield lambda amount: None
         return
 

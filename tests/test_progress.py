@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from numba.core import event
 
 from simsearch import progress
 from simsearch.kernels import jit, scores
@@ -67,13 +68,18 @@ def test_no_bar_is_started_unwatched_or_hidden(watch):
 
 @pytest.mark.parametrize("within_other_work", [False, True])
 def test_the_wait_for_the_compiler_is_named_only_the_first_time(watch, monkeypatch, tmp_path, within_other_work):
-    def score():
-        terminal = watch(Terminal())
-        monkeypatch.setattr(progress, "QUIET_SECONDS", 0 if within_other_work else 3600)
-        with progress.progress("Searching", 1) if within_other_work else nullcontext():
-            jit.kernel(scores.norm.py_func)(np.empty((1, 1)), np.ones((1, 2)))
-        return terminal.getvalue()
+    class WaitToBeNamed(event.Listener):
+        def on_start(self, compiling):
+            assert terminal.shows("Compiling for this CPU")
+
+        def on_end(self, compiling):
+            pass
 
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
-    assert "Compiling for this CPU" in score()
-    assert "Compiling" not in score()
+    for is_first in True, False:
+        terminal = watch(Terminal())
+        monkeypatch.setattr(progress, "QUIET_SECONDS", 0 if within_other_work else 3600)
+        other_work = progress.progress("Searching", 1) if within_other_work else nullcontext()
+        with other_work, event.install_listener("numba:compile", WaitToBeNamed()):
+            jit.kernel(scores.norm.py_func)(np.empty((1, 1)), np.ones((1, 2)))
+        assert ("Compiling" in terminal.getvalue()) == is_first

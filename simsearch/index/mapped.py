@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -71,7 +72,7 @@ class MappedRows(Rows):
         self._image = map_file(file)
         self._in_order = frozen(flat.open_in_place(self._image))
         self._all_checked = False
-        self._being_filled: list[Array] = []
+        self._allocated: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     @property
     def matrix(self) -> Array:
@@ -103,7 +104,7 @@ class MappedRows(Rows):
             check_rows(self._in_order, self.checksums, stretch)
             out.view(np.uint8)[places] = self._in_order.view(np.uint8)[stretch]  # unaligned floats copy slowly
             release(self._image, int(stretch[0]) * row_bytes, flat.byte_count(int(stretch[-1]) + 1, self.width))
-        for array in self._being_filled:
+        for array in list(self._allocated.values()):
             release(array)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -115,8 +116,9 @@ class MappedRows(Rows):
             for start in range(0, size, STRETCH_BYTES):  # on a full disk, filling a sparse file would be a crash
                 file.write(bytes(min(STRETCH_BYTES, size - start)))
             file.flush()
-            self._being_filled.append(map_file(file, writable=True))
-        return self._being_filled[-1].view(dtype).reshape(shape)
+            content = map_file(file, writable=True)
+        self._allocated[id(content)] = content
+        return content.view(dtype).reshape(shape)
 
 
 def in_stretches(parts: Sequence[tuple[Rows, Array]]) -> Iterator[Rows]:

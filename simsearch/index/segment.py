@@ -17,6 +17,7 @@ from simsearch.search.run import search
 from simsearch.search.training import train_lists
 
 Arrays = Mapping[str, Array]
+_ROW_BITS = np.uint64(0xFFFF_FFFF)
 
 
 class SavedAs(NamedTuple):
@@ -78,7 +79,8 @@ class Segment:
 
     @property
     def nbytes(self) -> int:
-        arrays = self.rows.nbytes + self.removed_in.nbytes
+        marks = self.removed_in.nbytes if self.removed_in.any() else 0  # zeros that were never written take no memory
+        arrays = self.rows.nbytes + marks + (self._by_hash.nbytes if "_by_hash" in vars(self) else 0)
         grouped = 0 if self._grouping is None else self.rows.unchecked.nbytes // 4  # its own codes
         return int(arrays + self.corpus.nbytes + grouped + self.table.estimated_size())
 
@@ -88,20 +90,23 @@ class Segment:
         return live
 
     @cached_property
-    def _by_hash(self) -> tuple[Array, Array]:
-        hashes = self._ids.hash().to_numpy()
-        order = np.argsort(hashes)
-        return hashes[order], order
+    def _by_hash(self) -> Array:
+        """Sorted keys, each the upper half of an id's hash and then its row."""
+        keys: Array = self._ids.hash().to_numpy() & ~_ROW_BITS
+        keys |= np.arange(len(keys), dtype=np.uint32)
+        keys.sort()
+        return keys
 
     def find(self, ids: pl.Series, hashes: Array) -> tuple[Array, Array]:
         """Return the places among `ids` of those that are stored here, and their rows."""
-        stored, order = self._by_hash
-        firsts = np.searchsorted(stored, hashes)
-        counts = np.searchsorted(stored, hashes, "right") - firsts
+        keys = self._by_hash
+        firsts = keys.searchsorted(hashes & ~_ROW_BITS)
+        counts = keys.searchsorted(hashes | _ROW_BITS, "right") - firsts
         places = np.repeat(np.arange(len(ids)), counts)
         if not len(places):
             return places, places
-        rows = order[firsts[places] + np.arange(len(places)) - (np.cumsum(counts) - counts)[places]]
+        slots = firsts[places] + np.arange(len(places)) - (np.cumsum(counts) - counts)[places]
+        rows = (keys[slots] & _ROW_BITS).view(np.int64)
         same = ids[places].eq_missing(self._ids[rows]).to_numpy()
         return places[same], rows[same]
 

@@ -41,7 +41,7 @@ class Settings(NamedTuple):
 
 def _best_of_each(documents: pl.DataFrame, hits: Hits) -> Hits:
     """Keep a query's first hit in each document. A row with a null is a document of its own."""
-    keys = documents[hits.row]
+    keys = documents[pl.Series(hits.row.astype(np.uint32))]
     is_first = keys.hstack([pl.Series("query", hits.query)]).to_struct().is_first_distinct()
     for key in keys:
         if key.has_nulls():

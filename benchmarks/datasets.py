@@ -80,3 +80,14 @@ def e5() -> np.ndarray:
         return SentenceTransformer("intfloat/e5-small-v2").encode(texts, batch_size=64, normalize_embeddings=True)
 
     return cached("wordnet-e5", make)
+
+
+def mpnet() -> np.ndarray:
+    """Return all-mpnet-base-v2 vectors of every sixth gloss, 19,610 x 768."""
+
+    def make() -> np.ndarray:
+        from sentence_transformers import SentenceTransformer
+
+        return SentenceTransformer("sentence-transformers/all-mpnet-base-v2").encode(wordnet_glosses()[::6])
+
+    return cached("wordnet-mpnet", make)

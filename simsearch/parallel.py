@@ -21,6 +21,7 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
+_blas_limit = threading.RLock()
 
 
 @cache
@@ -61,6 +62,18 @@ def abandoned_when(test: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         _state.abandoned = before
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Hold BLAS to one thread: NumPy and SciPy each bundle one, whose idle threads spin on the cores the other needs.
+
+    The limit is process-wide, and only the thread that set it can lift it, so callers take turns.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with _blas_limit, threadpool_limits(1, "blas"):
+        yield
 
 
 def checkpoint() -> None:

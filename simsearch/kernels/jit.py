@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached. Every use of Numba's private parts is here."""
 
 import hashlib
 import pickle
@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
@@ -101,9 +102,19 @@ def helper(function: Function) -> Function:
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+def subroutine(function: Function) -> Function:
+    """Like `helper`, for a long function with several callers, which is then compiled only once."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
 def instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
     """Declare a Numba intrinsic: a function whose LLVM code we emit ourselves."""
     return cast(Callable[..., Any], intrinsic(typer))
+
+
+def compile_target() -> tuple[str, str, str]:
+    """Return LLVM's triple, CPU name and features for the code that Numba makes."""
+    return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
 def frozen(array: Array) -> Array:

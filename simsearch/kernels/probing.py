@@ -13,7 +13,7 @@ from simsearch.kernels.jit import Array, allocating_kernel, helper
 from simsearch.kernels.lookup import PANEL_SLOTS, scan_panel
 from simsearch.kernels.picking import GROUP, bar_for, extremes, keep_best, sort_heap, take_reaching
 from simsearch.kernels.rowwise import cosine_of, dot_of, products
-from simsearch.kernels.selection import MOST_ROWS, _prefetch, score_of, sort_key
+from simsearch.kernels.selection import MOST_ROWS, fetch_soon, score_of, sort_key
 from simsearch.kernels.signs import ERROR, Basis, fill_tables, rotate
 from simsearch.kernels.visits import Rules, admits, ceiling_of
 
@@ -129,7 +129,7 @@ def _score(
     for place in range(-_ROWS_AHEAD, len(rows)):
         if place + _ROWS_AHEAD < len(rows):
             for element in range(0, width + 15, 16):
-                _prefetch(matrix, rows[place + _ROWS_AHEAD] * width + element)
+                fetch_soon(matrix, rows[place + _ROWS_AHEAD] * width + element)
         if place >= 0:
             row = np.int64(rows[place])
             require_intact(matrix, checksums, row)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from simsearch.kernels.jit import Array, allocating_kernel, helper
-from simsearch.kernels.quantise import code_queries
 from simsearch.kernels.selection import sort_key
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
@@ -25,9 +24,11 @@ def _fill_keys(
     for slot in range(0, keys.shape[1], TILE_SLOTS):
         member, panel, panels = 0, slot // PANEL_ROWS, panels_from(slot, keys.shape[1])
         while member < len(keys):
-            tile = packed, panel, panels, queries, members, member, len(keys), cutoffs, uppers, masks
+            tile = packed, panel, panels, queries, members, member, len(keys), cutoffs
             taken = WIDE_QUERIES if len(keys) - member > NARROW_QUERIES else NARROW_QUERIES
-            wide_tile(*tile, 0, 0, 0) if taken == WIDE_QUERIES else narrow_tile(*tile, 0, 0, 0)
+            wide_tile(tile, uppers, masks, 0, 0, 0) if taken == WIDE_QUERIES else narrow_tile(
+                tile, uppers, masks, 0, 0, 0
+            )
             for offset in range(min(taken, len(keys) - member)):
                 out = keys[member + offset, slot : slot + TILE_SLOTS]
                 for lane in range(len(out)):
@@ -36,10 +37,8 @@ def _fill_keys(
 
 
 @allocating_kernel
-def rank_slots(keys: Array, packed: Array, centre: Array, levels: float, queries: Array) -> None:
+def rank_slots(keys: Array, packed: Array, coded: Array) -> None:
     """Give each query a sort key for every slot, from the upper bounds alone."""
-    coded = np.empty((len(keys), packed.shape[1]), np.float32)
-    code_queries(coded, queries, centre, levels)
     members, cutoffs = np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
     uppers, masks = np.empty((WIDE_QUERIES, TILE_SLOTS), np.float32), np.empty(WIDE_QUERIES, np.int64)
     _fill_keys(keys, packed, coded, members, cutoffs, uppers, masks)

@@ -1,130 +1,216 @@
-"""The int8 screen: walks visits with the tile, and gives exact scores to the few rows that pass it."""
+"""The int8 screen: walks visits with the tile, and collects the few rows that pass it.
 
-import numpy as np
+It goes a stretch of rows at a time. Where the corpus has leading codes, a query reads those first, only as deep as its
+cut-off needs, and then reads the whole codes of the panels that they could not rule out.
+"""
 
-from simsearch.kernels.candidates import Candidates, move_round, raise_cutoffs, settle_cutoffs, take_lanes
-from simsearch.kernels.jit import Array, allocating_kernel, helper
-from simsearch.kernels.kth_best_bounds import clear, row_length
+from typing import Any, NamedTuple
+
+from simsearch.kernels.candidates import Candidates, clear, take_lanes
+from simsearch.kernels.jit import Array, helper, kernel
 from simsearch.kernels.masks import lowest_bit
-from simsearch.kernels.quantise import FINE_LEVELS, TERMS, code_queries
-from simsearch.kernels.selection import rescore
+from simsearch.kernels.quantise import BIAS, DEPTH_SUM, DEPTH_TERMS, REACH, SCALE, TERMS
+from simsearch.kernels.selection import fetch_soon
 from simsearch.kernels.tile import (
     NARROW_QUERIES,
+    PANEL_QUERIES,
     PANEL_ROWS,
+    TILE_PANELS,
     TILE_SLOTS,
     WIDE_QUERIES,
     fine_tile,
+    narrow_leading_tile,
     narrow_tile,
+    panel_tile,
     panels_from,
+    wide_leading_tile,
     wide_tile,
 )
-from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, MOST_MEMBERS, STOP_MEMBER, STOP_SLOT, Rules
+from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, STOP_MEMBER, STOP_SLOT, Rules
 
+STRETCH_PANELS = 64
+_STRETCH_SLOTS = STRETCH_PANELS * PANEL_ROWS
+_EACH_QUERY = 0x111111  # the first of each query's four bits in what a leading tile returns
 _BUDGET_WORDS = 50_000_000  # tile calls times words, between looks at Ctrl-C: about a fifth of a second
-_MOST_CANDIDATES = 1 << 20
+# The share of panels that should pass the leading codes, for each share of the dimensions read. Reading deeper would
+# cost more than it saves. At the greatest depth the only alternative is to read everything, so more may pass.
+_PASSING, _PASSING_AT_MOST = 0.2, 0.3
+_ADJUSTMENT, _MOST_ADJUSTMENT, _LEAST_MARGIN = 0.02, 1.3, 1.0
 
 
-def capacity(query_count: int, k: int) -> int:
-    """Return how many hits `screen` should have room for: the usual number of candidates, and one more tile's."""
-    return min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + min(query_count, MOST_MEMBERS) * TILE_SLOTS
+class Shortcut(NamedTuple):
+    """The leading codes of the rows and of the queries, with room for what they rule out."""
+
+    packed: Array
+    queries: Array
+    depths: Array  # in words, for each level
+    usual_reaches: Array  # of the rows, for each level
+    deviations: Array  # about how much each query's scores vary
+    # A query reads to the first level at which its reach times the usual one is this many deviations under its bar.
+    # Each stretch adjusts it by how many panels passed. It decides the speed alone, never the answer.
+    margins: Array
+    levels: Array
+    passed: Array  # for each query, how many panels of this stretch
+    waiting: Array  # for each panel of this stretch, how many queries; they are its row of the queues
+    results: Array  # for each call of the tile in which anything passed: its first member, and its bits
 
 
 @helper
-def _collect(
+def _choose_levels(shortcut: Shortcut, bars: Array, members: Array, queues: Array) -> tuple[int, int]:
+    """Queue the members that read whole codes in row 0, and the others, by level, in row 1. Count both."""
+    deepest, reach = len(shortcut.depths), TERMS + shortcut.depths[-1] + REACH
+    whole = leading = in_use = 0
+    for query in members:
+        level, room = 0, bars[query] - shortcut.margins[query] * shortcut.deviations[query]
+        for each in range(deepest):  # reaches fall with depth, or nearly
+            level += shortcut.queries[query, reach + DEPTH_TERMS * each] * shortcut.usual_reaches[each] > room
+        shortcut.levels[query], shortcut.passed[query] = level if room == room else -1, 0
+        queues[0, whole] = query
+        whole += level == deepest
+        in_use |= 1 << level
+    for level in range(deepest):
+        for query in members[: len(members) * (in_use >> level & 1)]:
+            queues[1, leading] = query
+            leading += shortcut.levels[query] == level
+    return whole, leading
+
+
+@helper
+def _read_leading(shortcut: Shortcut, bars: Array, queues: Array, count: int, start: int, stop: int) -> None:
+    """Queue each of the `count` queries for the panels that it passes, which have the rows from 2."""
+    packed, queries, depths, _usual_reaches, _deviations, _margins, levels, passed, waiting, results = shortcut
+    members, panel_words = queues[1], packed.shape[1] * PANEL_ROWS
+    for panel in range(STRETCH_PANELS):
+        waiting[panel] = 0
+    for slot in range(start, stop if count else start, TILE_SLOTS):
+        panel, panels, level = slot // PANEL_ROWS, panels_from(slot, stop), levels[members[count - 1]]
+        terms = TERMS + depths[-1] + DEPTH_TERMS * level
+        for ahead in range(panel + TILE_PANELS, panel + 2 * TILE_PANELS):
+            for word in SCALE, BIAS:
+                fetch_soon(packed, ahead * panel_words + word * PANEL_ROWS)
+            for word in range(TERMS, TERMS + depths[level]):
+                fetch_soon(packed, ahead * panel_words + word * PANEL_ROWS)
+            for word in DEPTH_SUM, REACH:
+                fetch_soon(packed, ahead * panel_words + (terms + word) * PANEL_ROWS)
+
+        # No branch between the calls depends on what passed, since one that is mispredicted would idle the multipliers.
+        member = calls = 0
+        while member < count:
+            is_wide = count - member > 2 * NARROW_QUERIES
+            taken = min(WIDE_QUERIES if is_wide else NARROW_QUERIES, count - member)
+            level = levels[members[member + taken - 1]]
+            operands = packed, panel, panels, queries, members, member, count, bars
+            depth, terms = depths[level], TERMS + depths[-1] + DEPTH_TERMS * level
+            bits = wide_leading_tile(operands, depth, terms) if is_wide else narrow_leading_tile(operands, depth, terms)
+            bits &= ((1 << panels) - 1) * _EACH_QUERY & (1 << TILE_PANELS * taken) - 1
+            results[calls, 0], results[calls, 1] = member, bits
+            member, calls = member + taken, calls + (bits != 0)
+
+        for call in range(calls):
+            member, bits = results[call, 0], results[call, 1]
+            while bits:
+                bit = lowest_bit(bits)
+                bits &= bits - 1
+                query, place = members[member + (bit >> 2)], (slot - start) // PANEL_ROWS + (bit & 3)
+                queues[2 + place, waiting[place]] = query
+                waiting[place] += 1
+                passed[query] += 1
+
+
+@helper
+def _adjust_margins(shortcut: Shortcut, members: Array, panels: int, words: int) -> None:
+    for query in members:
+        level = shortcut.levels[query]
+        wanted = _PASSING * shortcut.depths[level] / words if level < len(shortcut.depths) - 1 else _PASSING_AT_MOST
+        excess = (shortcut.passed[query] / wanted - panels) / STRETCH_PANELS
+        margin = shortcut.margins[query] * min(1 + _ADJUSTMENT * excess, _MOST_ADJUSTMENT)
+        shortcut.margins[query] = max(margin, _LEAST_MARGIN)
+
+
+@kernel
+def collect(
     candidates: Candidates,
     resume: tuple[int, int],
     walk: tuple[Array, Array, Array],
     rules: Rules,
-    coded: tuple[Array, Array, float],
-    is_fine: bool,
-    uppers: Array,
-    masks: Array,
+    codes: tuple[Array, Array, Array],
+    scratch: tuple[Array, Array, Array],
+    shortcut: Any,
+    fine: Any,
 ) -> tuple[int, tuple[int, int]]:
-    """Collect the rows whose upper bound reaches their query's cut-off. Return the count, and where to go on from."""
-    (pairs, _, _, _, cutoffs, _), (visits, members, order), (packed, queries, _slack) = candidates, walk, coded
-    count, words = 0, packed.shape[1]
-    budget = _BUDGET_WORDS // words
-    for number in range(resume[0], len(visits)):
-        first_member, stop_member = visits[number, FIRST_MEMBER], visits[number, STOP_MEMBER]
-        first_slot, stop_slot = visits[number, FIRST_SLOT], visits[number, STOP_SLOT]
-        calls = (stop_member - first_member + WIDE_QUERIES - 1) // WIDE_QUERIES
-        start = max(first_slot - first_slot % PANEL_ROWS, resume[1] if number == resume[0] else 0)
-        for slot in range(start, stop_slot, TILE_SLOTS):
-            if budget <= 0 or count + (stop_member - first_member) * TILE_SLOTS > len(pairs):
-                return count, (number, slot)
-            budget -= calls
-            inside = -1 << max(first_slot - slot, 0)
-            if stop_slot - slot < TILE_SLOTS:
-                inside &= (1 << (stop_slot - slot)) - 1
+    """Collect the rows whose upper bound reaches their query's cut-off. Return the count, and where to go on from.
 
-            # Between them, the calls prefetch the next tile.
-            next_slot, next_stop = slot + TILE_SLOTS, stop_slot
-            if next_slot >= stop_slot and number + 1 < len(visits):
-                next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
-                next_stop = visits[number + 1, STOP_SLOT]
-            ahead = (next_slot - slot) * words
-            stride = (panels_from(next_slot, next_stop) * PANEL_ROWS + calls - 1) // calls
-
-            member, panel, panels = first_member, slot // PANEL_ROWS, panels_from(slot, stop_slot)
-            while member < stop_member:
-                tile = packed, panel, panels, queries, members, member, stop_member, cutoffs, uppers, masks
-                if is_fine:
-                    passing, taken = fine_tile(*tile, inside, ahead, stride), WIDE_QUERIES
-                elif stop_member - member > 2 * NARROW_QUERIES:
-                    passing, taken = wide_tile(*tile, inside, ahead, stride), WIDE_QUERIES
-                else:
-                    passing, taken = narrow_tile(*tile, inside, ahead, stride), NARROW_QUERIES
-                passing &= (1 << min(taken, stop_member - member)) - 1
-                while passing:
-                    offset = lowest_bit(passing)
-                    passing &= passing - 1
-                    query, mask = members[member + offset], masks[offset]
-                    count = take_lanes(candidates, count, coded, rules, order, query, slot, uppers[offset], mask)
-                member += taken
-                ahead += stride * (words - TERMS)
-    return count, (len(visits), 0)
-
-
-@allocating_kernel
-def screen(
-    query: Array,
-    row: Array,
-    score: Array,
-    resume: tuple[int, int],
-    walk: tuple[Array, Array, Array],
-    rules: Rules,
-    packed: Array,
-    centre: Array,
-    levels: float,
-    queries: Array,
-    matrix: Array,
-    cosine: bool,
-    cutoffs: Array,
-    k: int,
-) -> tuple[int, tuple[int, int]]:
-    """Fill in hits with exact scores, unsorted. Return the count, and where to go on from.
-
-    `walk` is (visits, members, order). A `k` of 0 is no limit.
+    `walk` is (visits, members, order), and `codes` is (the rows' packed codes, the queries' codes, their bases).
+    `shortcut` and `fine` are None unless they apply, so that no search waits for code that it does not run to compile.
     """
-    coded = np.empty((len(queries), packed.shape[1]), np.float32)
-    centre_slack = code_queries(coded, queries, centre, levels)
-    lowers, held = np.empty((len(queries), row_length(k)), np.float32), np.empty(len(queries), np.int64)
-    for number in range(len(queries)):
-        clear(lowers[number], k)
-        held[number] = 1
-    pairs, bounds = np.empty((len(row) - 1, 2), np.int32), np.empty((len(row) - 1, 2), np.float32)
-    candidates = pairs, bounds, lowers, held, cutoffs, k
-    uppers, masks = np.empty((WIDE_QUERIES, TILE_SLOTS), np.float32), np.empty(WIDE_QUERIES, np.int64)
-    count, resume = _collect(
-        candidates, resume, walk, rules, (packed, coded, centre_slack), levels == FINE_LEVELS, uppers, masks
-    )
-    settle_cutoffs(candidates)
+    (visits, all_members, order), (packed, queries, bases), (queues, uppers, masks) = walk, codes, scratch
+    count, words, bars = 0, packed.shape[1], candidates.bars
+    budget = _BUDGET_WORDS // words
+    clear(candidates, bases)
+    for number in range(resume[0], len(visits)):
+        members = all_members[visits[number, FIRST_MEMBER] : visits[number, STOP_MEMBER]]
+        first_slot, stop_slot = visits[number, FIRST_SLOT], visits[number, STOP_SLOT]
+        begin = max(first_slot - first_slot % PANEL_ROWS, resume[1] if number == resume[0] else 0)
+        for start in range(begin, stop_slot, _STRETCH_SLOTS):
+            stop, whole, leading = min(start + _STRETCH_SLOTS, stop_slot), 0, 0
+            if shortcut is None:
+                for query in members:
+                    queues[0, whole] = query
+                    whole += bars[query] == bars[query]
+            else:
+                whole, leading = _choose_levels(shortcut, bars, members, queues)
+                _read_leading(shortcut, bars, queues, leading, start, stop)
+                _adjust_margins(shortcut, members, (stop - start) // PANEL_ROWS, words)
+            if whole + leading == 0:
+                break
 
-    # Bounds are far wider than the true errors, so the first round's exact scores rule out most of the second.
-    kept = 0
-    for round_number in range(2):
-        stop = kept + move_round(query[kept:], row[kept:], score[kept:], candidates, count, round_number == 0)
-        kept += rescore(query[kept:stop], row[kept:stop], score[kept:stop], queries, matrix, cosine, cutoffs, rules)
-        if k and round_number == 0:
-            raise_cutoffs(cutoffs, k, query[:kept], score, np.empty((len(queries), 2), np.float32))
-    return kept, resume
+            for tile_slot in range(start, stop, TILE_SLOTS):
+                if budget <= 0 or count + len(members) * TILE_SLOTS >= len(candidates.pairs):
+                    return count, (number, tile_slot)
+                budget -= 1 + (whole + leading // 4) // WIDE_QUERIES
+                # Part 0 is the whole tile, and each other part one of its panels.
+                for part in range(1 + TILE_PANELS if leading else 1):
+                    slot, queue, queued = tile_slot, 0, whole
+                    next_slot, next_stop, step = slot + TILE_SLOTS, stop_slot, WIDE_QUERIES
+                    if shortcut is not None and part:
+                        slot += (part - 1) * PANEL_ROWS
+                        place = (slot - start) // PANEL_ROWS
+                        queue, queued, following = 2 + place, shortcut.waiting[place], place + 1
+                        while queued and following < STRETCH_PANELS and not shortcut.waiting[following]:
+                            following += 1
+                        next_slot = next_stop = start + following * PANEL_ROWS
+                        step = PANEL_QUERIES
+                    elif next_slot >= stop_slot and number + 1 < len(visits):
+                        next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
+                        next_stop = visits[number + 1, STOP_SLOT]
+                    if not queued:
+                        continue
+
+                    # Between them, the calls prefetch what is read next.
+                    calls, ahead = (queued + step - 1) // step, (next_slot - slot) * words
+                    stride = (panels_from(next_slot, next_stop) * PANEL_ROWS + calls - 1) // calls
+                    inside = -1 << max(first_slot - slot, 0)
+                    if stop - slot < TILE_SLOTS:
+                        inside &= (1 << (stop - slot)) - 1
+                    member, panel, panels = 0, slot // PANEL_ROWS, panels_from(slot, stop)
+                    while member < queued:
+                        operands, taken = (packed, panel, panels, queries, queues[queue], member, queued, bars), step
+                        if fine is not None:
+                            passing = fine_tile(operands, uppers, masks, inside, ahead, stride)
+                        elif shortcut is not None and part:
+                            passing = panel_tile(operands, uppers, masks, inside, ahead, stride)
+                        elif queued - member > 2 * NARROW_QUERIES:
+                            passing = wide_tile(operands, uppers, masks, inside, ahead, stride)
+                        else:
+                            passing, taken = narrow_tile(operands, uppers, masks, inside, ahead, stride), NARROW_QUERIES
+                        passing &= (1 << min(taken, queued - member)) - 1
+                        while passing:
+                            offset = lowest_bit(passing)
+                            passing &= passing - 1
+                            query, mask = queues[queue, member + offset], masks[offset]
+                            count = take_lanes(
+                                candidates, count, codes, rules, order, query, slot, uppers[offset], mask
+                            )
+                        member += taken
+                        ahead += stride * (words - TERMS)
+    return count, (len(visits), 0)

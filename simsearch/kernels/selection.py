@@ -1,13 +1,15 @@
 """Exact scores for candidates, and the choice of each query's best."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numba.core import types
 
 from simsearch.kernels import lanes
+from simsearch.kernels.checksums import require_intact
 from simsearch.kernels.jit import Array, helper, instruction, kernel
-from simsearch.kernels.rowwise import cosine_of, dot_of
+from simsearch.kernels.rowwise import products
 from simsearch.kernels.visits import Rules, ceiling_of
 
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
@@ -16,7 +18,7 @@ _LOOK_AHEAD = 8
 
 
 @instruction
-def _prefetch(typing: Any, array: Any, element: Any) -> Any:
+def fetch_soon(typing: Any, array: Any, element: Any) -> Any:
     """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -51,7 +53,15 @@ def sort_key(score: float, row: int) -> int:
 
 @kernel
 def rescore(
-    query: Array, row: Array, score: Array, queries: Array, matrix: Array, cosine: bool, cutoffs: Array, rules: Rules
+    query: Array,
+    row: Array,
+    score: Array,
+    queries: Array,
+    matrix: Array,
+    checksums: Array,
+    cosine: bool,
+    cutoffs: Array,
+    rules: Rules,
 ) -> int:
     """Replace upper bounds with exact scores. Move those from cut-off to ceiling to the front, and count them."""
     count = 0
@@ -63,12 +73,14 @@ def rescore(
     for place in range(-_LOOK_AHEAD, count):
         coming = place + _LOOK_AHEAD
         for element in range(0, width if coming < count else 0, 16):
-            _prefetch(matrix, row[coming] * width + element)
-            _prefetch(queries, query[coming] * width + element)
+            fetch_soon(matrix, row[coming] * width + element)
+            fetch_soon(queries, query[coming] * width + element)
         if place < 0:
             continue
         i, j = query[place], row[place]
-        exact = np.float32(cosine_of(queries, i, matrix, j) if cosine else dot_of(queries, i, matrix, j, 1.0))
+        require_intact(matrix, checksums, j)
+        xy, xx, yy = products(queries, i, matrix, j, 1.0, 1.0)  # float32 rows cannot leave float64's range
+        exact = np.float32(xy / math.sqrt(xx * yy) if cosine else xy)
         query[kept], row[kept], score[kept] = i, j, exact + np.float32(0.0)  # -0.0 must tie with 0.0
         kept += (exact >= cutoffs[i]) & (exact <= ceiling_of(rules, i))
     return kept

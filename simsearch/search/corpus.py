@@ -1,19 +1,28 @@
 """Rows arranged for searching."""
 
 import threading
+from collections.abc import Mapping
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from simsearch import parallel
 from simsearch.errors import LimitError
+from simsearch.kernels.cpu import instruction_set
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.tile import instruction_set
-from simsearch.search.codes import Codes, code
-from simsearch.search.rows import Rows, squared_lengths
+from simsearch.kernels.tile import PANEL_ROWS
+from simsearch.search.codes import Codes, code, matrix_of
+from simsearch.search.leading import WIDTHS, Leading, Outlook, fitting_cost, row_cost
+from simsearch.search.rows import Rows
 
 MOST_CORPUS_ROWS = 2**31 - 1
 TINY_PAIRS = 256  # so few are scored without a screen
+# Rough costs, in int8 products of one query with one row. They choose between ways that give the same answer.
+READ_COST, EXACT_COST, CODING_COST, QUERY_COST = 15, 50, 300, 2_000
+_CALL_COST = 100_000
+_CODES_VERSION = 1  # of their layout and meaning
 
 
 class Slots(NamedTuple):
@@ -41,7 +50,12 @@ class Corpus:
         order, self.bounds = groups if isinstance(groups, Slots) else _lay_out(rows.defined, groups)
         self.rows, self.order = rows, frozen(order)
         self._codes: Codes | None = None
-        self._lock = threading.Lock()
+        self._leading: Leading | None = None
+        self._lock = threading.RLock()
+        # Searches add up what they lose for want of codes, leading codes or `parts`, and make them once that is as
+        # much as they cost. Many small searches then end up as fast as one large one.
+        self.lost_without_codes = self.lost_without_leading = self.lost_without_parts = 0.0
+        self.parts: list[Corpus] | None = None  # see `crowds`
 
     def __reduce__(self) -> tuple[object, ...]:
         return Corpus, (self.rows, Slots(self.order, self.bounds))
@@ -54,6 +68,9 @@ class Corpus:
     def restricted(self, allowed: Array) -> "Corpus":
         """Return the allowed rows alone, in the same groups, sharing the matrix."""
         slots = np.flatnonzero(allowed if self.ascending and len(self.order) == len(allowed) else allowed[self.order])
+        return self.at_slots(slots)
+
+    def at_slots(self, slots: Array) -> "Corpus":
         return Corpus(self.rows, Slots(self.order[slots], slots.searchsorted(self.bounds)))
 
     @property
@@ -69,24 +86,68 @@ class Corpus:
     def codes(self) -> Codes:
         if self._codes is None:
             with self._lock:
-                self._codes = self._codes or code(self.rows.matrix, self.order)
+                self._codes = self._codes or code(self.rows, self.order)
         return self._codes
 
-    def prepare(self) -> None:
-        """Make now, on all threads, the codes that a search would otherwise make first."""
-        if instruction_set() is not None and len(self.order) > TINY_PAIRS:
-            _ = self.codes
+    @cached_property
+    def _outlook(self) -> Outlook:
+        return Outlook(self.rows, self.order, self.codes.centre)
+
+    def leading_for(self, cutoffs: Array, k: int | None, pairs: int) -> Leading | None:
+        """Return the leading codes, if they would help a search that compares so many pairs, and have been repaid."""
+        width = self.rows.width
+        cost, query_cost = pairs + READ_COST * min(pairs, len(self.order)), row_cost(width) * len(cutoffs) + _CALL_COST
+        if width not in WIDTHS or cost < 2 * query_cost:
+            return None
+        usual_cutoff = float(np.sort(cutoffs)[len(cutoffs) // 2])
+        saved = cost * self._outlook.saving(usual_cutoff, k, pairs / len(cutoffs)) - query_cost
+        if saved <= 0:
+            return None
+        self.lost_without_leading += saved
+        if self.lost_without_leading >= fitting_cost(width) + row_cost(width) * len(self.order):
+            self._fit_leading()
+        return self._leading
+
+    def _fit_leading(self) -> None:
+        with self._lock:
+            self._leading = self._leading or Leading.fit(self.rows, self.order, self.codes)
+
+    def prepare(self, *, leading: bool = False) -> None:
+        """Make the codes now, on all threads. With `leading`, make those too, if they would help to find neighbours."""
+        if instruction_set() is None or len(self.order) <= TINY_PAIRS:
+            return
+        _ = self.codes
+        if leading and self.rows.width in WIDTHS and self._outlook.saving(-np.inf, 10, len(self.order)):
+            self._fit_leading()
+
+    def export_codes(self) -> dict[str, Array]:
+        """Return the codes that have been made, as plain arrays that are the same on every CPU."""
+        if self._codes is None:
+            return {}
+        arrays = {"version": np.array([_CODES_VERSION]), "centre": self._codes.centre, "packed": self._codes.packed}
+        return arrays | (self._leading.arrays if self._leading else {})
+
+    def adopt_codes(self, arrays: Mapping[str, Array]) -> bool:
+        """Use, without a copy, what a corpus of the same rows exported. Return false if it is of another version."""
+        if "version" not in arrays or arrays["version"].tolist() != [_CODES_VERSION]:
+            return False
+        packed, centre = frozen(arrays["packed"]), frozen(arrays["centre"])
+        if len(packed) != -(-len(self.order) // PANEL_ROWS) or centre.shape != (1, self.rows.width):
+            return False
+        self._codes = Codes(packed, centre, self.rows.metric == "cosine")
+        if "leading" in arrays:
+            self._leading = Leading({name: arrays[name] for name in Leading.NAMES}, centre)
+        return True
 
     @property
     def nbytes(self) -> int:
         """The memory beside that of the rows, which other corpora may share."""
-        codes = 0 if self._codes is None else self._codes.packed.nbytes
-        return int(self.order.nbytes + codes)
+        own = self.order.nbytes + sum(array.nbytes for array in self.export_codes().values())
+        return int(own + sum(part.nbytes for part in self.parts or ()))
 
     @cached_property
-    def _lengths(self) -> Array:
-        lengths: Array = np.sqrt(squared_lengths(self.rows.matrix))
-        return lengths
-
-    def longest(self, rows: Array) -> float:
-        return 1.0 if self.rows.metric == "cosine" else float(self._lengths[rows].max())
+    def is_one_vector(self) -> bool:
+        """Whether all the rows are copies of the first."""
+        first, count = matrix_of(self.rows, self.order[:1]), len(self.order)
+        stretches = (self.order[slice(*span)] for span in chain([(count - 1, count)], parallel.spans(count, 1024)))
+        return all((matrix_of(self.rows, stretch) == first).all() for stretch in stretches)

@@ -7,6 +7,7 @@ import numpy as np
 
 from simsearch.kernels.jit import Array
 from simsearch.kernels.visits import CEILINGS, reject_candidates
+from simsearch.search.codes import matrix_of
 from simsearch.search.hits import Hits
 from simsearch.search.rows import squared_lengths
 from simsearch.search.screens import Work, no_screen, pair_counts
@@ -52,20 +53,20 @@ def faiss_screen(work: Work) -> Iterator[Hits]:
         for start in range(first_slot, stop_slot, step):
             stop = min(start + step, stop_slot)
             rows = corpus.order[start:stop]
-            largest_scores = lengths[members] * corpus.longest(rows)
+            block = matrix_of(corpus.rows, rows)
+            longest = 1.0 if corpus.rows.metric == "cosine" else np.sqrt(squared_lengths(block).max())
+            largest_scores = lengths[members] * longest
             if largest_scores.max() > _NO_OVERFLOW:
                 yield from no_screen(work._replace(visits=np.array([[first_member, stop_member, start, stop]])))
             else:
                 # The most that float32 sums, stored norms and underflow can move a score.
                 doubt = largest_scores * (corpus.rows.width + 16) * 2.0**-24 + 1e-37
-                yield from _screen_block(work, members, doubt, rows)
+                yield from _screen_block(work, members, doubt, rows, block)
 
 
-def _screen_block(work: Work, members: Array, doubt: Array, rows: Array) -> Iterator[Hits]:
+def _screen_block(work: Work, members: Array, doubt: Array, rows: Array, block: Array) -> Iterator[Hits]:
     """Search deeper for each query until its last result cannot reach its cut-off, so that no later one can."""
-    matrix, k, ceilings = work.corpus.rows.matrix, work.k, work.rules[CEILINGS]
-    in_place = work.corpus.ascending and rows[-1] - rows[0] == len(rows) - 1
-    block = matrix[rows[0] : rows[-1] + 1] if in_place else matrix[rows]
+    k, ceilings = work.k, work.rules[CEILINGS]
     pending, depth = np.arange(len(members)), 16 if k is None else k + 3 + k // 16
     while len(pending):
         depth = min(depth, len(rows))

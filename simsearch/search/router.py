@@ -4,12 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
+from simsearch.kernels.cpu import instruction_set
 from simsearch.kernels.jit import Array
 from simsearch.kernels.routing import rank_slots
 from simsearch.kernels.selection import MOST_ROWS
-from simsearch.kernels.tile import WIDE_QUERIES, instruction_set
+from simsearch.kernels.tile import WIDE_QUERIES
 from simsearch.search import faiss_screen
 from simsearch.search.codes import Codes, code
+from simsearch.search.rows import Rows
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -23,7 +25,11 @@ class Router:
 
     @cached_property
     def _codes(self) -> Codes:
-        return code(self.centroids, np.arange(len(self.centroids), dtype=np.int32), bytes_only=True)
+        return code(
+            Rows(self.centroids, np.ones(len(self.centroids), bool), "dot"),
+            np.arange(len(self.centroids)),
+            bytes_only=True,
+        )
 
     def nearest(self, matrix: Array, count: int, *, in_order: bool = False) -> Array:
         """Return the `count` nearest lists of each row of a read-only matrix."""
@@ -33,7 +39,7 @@ class Router:
             blocks = (matrix[start : start + self._step] for start in range(0, len(matrix), self._step))
             return np.concatenate([self.nearest(block, count, in_order=in_order) for block in blocks])
         keys = np.empty((len(matrix), len(self.centroids)), np.int64)
-        rank_slots(keys, *self._codes, matrix)
+        rank_slots(keys, self._codes.packed, self._codes.of_queries(matrix, cosine=False)[0])
         if in_order:
             keys.sort()
         elif count == 1:

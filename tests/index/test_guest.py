@@ -81,7 +81,7 @@ def test_a_lazy_nearest_stops_on_ctrl_c_and_can_run_again():
 
 def test_calls_that_need_no_faiss_do_not_import_it():
     script = """import sys, numpy as np, polars as pl, simsearch as ss
-from simsearch.kernels.tile import instruction_set
+from simsearch.kernels.cpu import instruction_set
 for name in dir(ss):
     getattr(ss, name)
 if instruction_set():

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import simsearch as ss
-from simsearch.kernels.tile import instruction_set
+from simsearch.kernels.cpu import instruction_set
 from tests.search.reference import brute_force, clustered, each_engine, true_scores
 
 AXES = [[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0]]

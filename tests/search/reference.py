@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from simsearch.kernels.tile import instruction_set
+from simsearch.kernels.cpu import instruction_set
 from simsearch.search.rows import read_rows
 from simsearch.vectors.arrays import as_vectors
 
@@ -24,6 +24,47 @@ def true_scores(queries, corpus, metric="cosine"):
             scores /= np.sqrt(np.outer((q * q).sum(axis=1), (x * x).sum(axis=1)))
         scores[~np.isfinite(q).all(axis=1)] = scores[:, ~np.isfinite(x).all(axis=1)] = np.nan
         return scores.astype(np.float32)
+
+
+def stored_scores(queries, corpus):
+    scores = true_scores(queries.matrix, corpus.matrix, queries.metric)
+    scores[~queries.defined] = scores[:, ~corpus.defined] = np.nan
+    return scores
+
+
+RULES = ["groups", "allowed", "floors", "ceilings", "skip", "after", "before"]
+
+
+def draw_rules(rules, scores, random):
+    """Return the corpus's groups and a search's options, and set to NaN the scores that they leave out."""
+    query_count, row_count = scores.shape
+    numbers, options, groups = np.arange(row_count), {}, None
+    if "floors" in rules:
+        options["floors"] = np.nan_to_num(scores[:, 0], nan=-np.inf)
+        scores[scores < options["floors"][:, None]] = np.nan
+    if "ceilings" in rules:  # each is one of the scores, to show that it is inclusive
+        options["ceilings"] = np.nan_to_num(scores[:, -1], nan=np.inf)
+        scores[scores > options["ceilings"][:, None]] = np.nan
+    if "groups" in rules:
+        count = random.choice([1, 3, 100])
+        groups, options["groups"] = (
+            random.integers(-1, count, row_count),
+            random.integers(-1, count + 1, query_count),
+        )
+        scores[(options["groups"][:, None] != groups) | (groups < 0)] = np.nan
+    if "allowed" in rules:
+        options["allowed"] = random.random(row_count) < random.choice([0.02, 0.5, 0.95])
+        scores[:, ~options["allowed"]] = np.nan
+    if "skip" in rules:
+        options["skip"] = np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)
+        scores[numbers == options["skip"][:, None]] = np.nan
+    if "after" in rules:
+        options["after"] = random.integers(random.integers(-1, row_count), row_count, query_count)
+        scores[numbers <= options["after"][:, None]] = np.nan
+    if "before" in rules:
+        options["before"] = random.integers(0, row_count + 1, query_count)
+        scores[numbers >= options["before"][:, None]] = np.nan
+    return groups, options
 
 
 def brute_force(scores, k=None, threshold=None):

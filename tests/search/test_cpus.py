@@ -32,7 +32,7 @@ def run_python(arguments, settings):
 def test_a_lesser_cpu_gives_the_same_answers(feature):
     if feature not in cpu.features():
         pytest.skip(f"this CPU has no {feature}")
-    chosen = "from simsearch.kernels.tile import instruction_set as chosen; print(chosen() and chosen().feature)"
+    chosen = "from simsearch.kernels.cpu import instruction_set as chosen; print(chosen() and chosen().feature)"
     assert run_python(["-c", chosen], TARGETS[feature]).strip() == ("None" if feature == "sse2" else feature)
     run_python(["-m", "pytest", "-q", *PROPERTIES], TARGETS[feature])
 

@@ -9,15 +9,21 @@ from simsearch.search.copies import first_copies
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import merge
 from simsearch.search.run import search
-from tests.search.reference import ENGINES, KINDS, as_tuples, awkward, brute_force, each_engine, rows_of, true_scores
+from tests.search.reference import (
+    ENGINES,
+    KINDS,
+    RULES,
+    as_tuples,
+    awkward,
+    brute_force,
+    draw_rules,
+    each_engine,
+    rows_of,
+    stored_scores,
+    true_scores,
+)
 
 WIDTHS = st.sampled_from([1, 2, 3, 4, 5, 15, 16, 17, 33, 97, 384, 1023, 4096])
-
-
-def stored_scores(queries, corpus):
-    scores = true_scores(queries.matrix, corpus.matrix, queries.metric)
-    scores[~queries.defined] = scores[:, ~corpus.defined] = np.nan
-    return scores
 
 
 @st.composite
@@ -49,36 +55,12 @@ def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
 @given(
     problems(),
     st.sampled_from([None, 1, 5]),
-    st.sets(st.sampled_from(["groups", "allowed", "floors", "ceilings", "skip", "after", "before"])),
+    st.sets(st.sampled_from(RULES)),
 )
 def test_rules_leave_out_exactly_their_rows(problem, k, rules):
     corpus, queries, random = problem
-    scores, numbers, options, groups = stored_scores(queries, corpus), np.arange(len(corpus)), {}, None
-    if "floors" in rules:
-        options["floors"] = np.nan_to_num(scores[:, 0], nan=-np.inf)
-        scores[scores < options["floors"][:, None]] = np.nan
-    if "ceilings" in rules:  # each is one of the scores, to show that it is inclusive
-        options["ceilings"] = np.nan_to_num(scores[:, -1], nan=np.inf)
-        scores[scores > options["ceilings"][:, None]] = np.nan
-    if "groups" in rules:
-        count = random.choice([1, 3, 100])
-        groups, options["groups"] = (
-            random.integers(-1, count, len(corpus)),
-            random.integers(-1, count + 1, len(queries)),
-        )
-        scores[(options["groups"][:, None] != groups) | (groups < 0)] = np.nan
-    if "allowed" in rules:
-        options["allowed"] = random.random(len(corpus)) < random.choice([0.02, 0.5, 0.95])
-        scores[:, ~options["allowed"]] = np.nan
-    if "skip" in rules:
-        options["skip"] = np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)
-        scores[numbers == options["skip"][:, None]] = np.nan
-    if "after" in rules:
-        options["after"] = random.integers(random.integers(-1, len(corpus)), len(corpus), len(queries))
-        scores[numbers <= options["after"][:, None]] = np.nan
-    if "before" in rules:
-        options["before"] = random.integers(0, len(corpus) + 1, len(queries))
-        scores[numbers >= options["before"][:, None]] = np.nan
+    scores = stored_scores(queries, corpus)
+    groups, options = draw_rules(rules, scores, random)
     for engine in ENGINES:
         hits = search(Corpus(corpus, groups), queries, k=k, engine=engine, **options)
         assert as_tuples(hits) == brute_force(scores, k), engine

@@ -19,10 +19,11 @@ from simsearch.labeling.fitting.models import (
     widened,
     within_basis,
 )
-from simsearch.labeling.fitting.training import CosineEmbedding, Logistic, Loss, minimise, serial_blas
+from simsearch.labeling.fitting.training import CosineEmbedding, Logistic, Loss, minimise
 from simsearch.measures.learned import Bilinear, Projection, Trilinear
 from simsearch.measures.learned_base import Learned
 from simsearch.options import finite_number
+from simsearch.parallel import serial_blas
 from simsearch.progress import progress
 from simsearch.search.copies import first_copies
 from simsearch.search.rows import read_rows, report_undefined

@@ -1,15 +1,11 @@
 """Minimising a loss over a model's parameters."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
-from threadpoolctl import threadpool_limits
 
 from simsearch.kernels.jit import Array
 from simsearch.labeling.calibration.scored import ScoredPairs
@@ -19,18 +15,6 @@ MOST_ITERATIONS, REMEMBERED_STEPS, TOLERANCE = 60, 5, 1e-5
 # Logits per standard deviation of the starting scores. A learned scale would grow until the penalty meant nothing.
 SHARPNESS = 8.0
 USUAL_SPREAD, LEAST_SPREAD = 0.25, 1e-3
-
-_blas_limit = threading.RLock()
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """Hold BLAS to one thread: NumPy and SciPy each bundle one, whose idle threads spin on the cores the other needs.
-
-    The limit is process-wide, and only the thread that set it can lift it, so callers take turns.
-    """
-    with _blas_limit, threadpool_limits(1, "blas"):
-        yield
 
 
 class Loss(Protocol):

@@ -1,0 +1,127 @@
+"""Codes of the rows' leading dimensions, which rule out most rows for a fraction of the arithmetic.
+
+Real embeddings keep most of their variance along a few principal axes. A score is at most its part along the first of
+those, plus the product of the two lengths that are left. That holds for any orthonormal axes, so rows or queries unlike
+the sample that chose them cost speed and never an answer. `kernels.quantise` has the bound, `kernels.scan` the walk.
+"""
+
+import math
+
+import numpy as np
+
+from simsearch import parallel
+from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.lanes import LANES
+from simsearch.kernels.quantise import DEPTH_TERMS, HUGE, NORM, REACH, TERMS, add_depth_terms, code_rows
+from simsearch.kernels.scan import STRETCH_PANELS, Shortcut
+from simsearch.measures.linear import LinearMap
+from simsearch.search.codes import Codes, byte_levels, pack, sample_of
+from simsearch.search.rows import Rows
+
+WIDTHS = range(96, 4097)  # narrower rows have little to skip, and the axes of wider ones take too long to find
+_SHARES = np.array([1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 5 / 12, 1 / 2])  # of the width, to which a query can read
+_SAMPLE_PER_DIMENSION, _SMALL_SAMPLE = 10, 96
+_FIRST_MARGIN = 2.7  # in standard deviations of a query's scores
+
+
+def product(matrix: Array, weight: LinearMap) -> Array:
+    """Multiply on this thread alone, in float32."""
+    return weight.apply(matrix, np.dtype(np.float32), np.zeros(len(matrix), bool))
+
+
+def offsets(matrix: Array, centre: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.subtract(matrix, centre.astype(np.float32))
+
+
+def _depths(width: int) -> Array:
+    """Return the number of words read at each level."""
+    return frozen(np.unique(np.maximum(1, np.rint(_SHARES * width / LANES)).astype(np.int64)) * (LANES // 4))
+
+
+def _directions(rows: Rows, order: Array, centre: Array, count: int) -> tuple[Array, float]:
+    """Return a sample of rows as unit vectors from the centre, so that none dominates, and their usual length."""
+    sample = offsets(sample_of(rows, order, count), centre)
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.einsum("rw,rw->r", sample, sample))
+    usable = (lengths > 1 / HUGE) & (lengths < HUGE)
+    return sample[usable] / lengths[usable, None], float(np.median(lengths))
+
+
+class Outlook:
+    """What a small sample says of how much leading codes could save."""
+
+    def __init__(self, rows: Rows, order: Array, centre: Array) -> None:
+        sample, self._length = _directions(rows, order, centre, _SMALL_SAMPLE)
+        self._centre_squares, self._spread = float(np.square(centre).sum()), 0.0
+        if len(sample) > 1:
+            cosines = product(sample, LinearMap(sample.T))[np.triu_indices(len(sample), 1)]
+            self._spread = float(cosines.var()) * rows.width  # 1 if all directions are alike, and about 3 for text
+
+    def saving(self, cutoff: float, k: int | None, rows_per_query: float) -> float:
+        """Return about what share of a scan's cost they save, given the queries' usual cut-off at the start."""
+        bar, squares = cutoff - self._centre_squares, self._length * self._length
+        if bar > 0.7 * squares:
+            return 0.7
+        is_selective = bar > 0.4 * squares or (k is not None and rows_per_query >= 2_000 * k)
+        return 0.4 if is_selective and self._spread > 1.8 else 0.0
+
+
+def fitting_cost(width: int) -> int:
+    """Return the cost of finding the axes, in int8 products of one query with one row."""
+    return 300 * width**2
+
+
+def row_cost(width: int) -> int:
+    """Return the cost of one row's or query's leading codes, in the same unit."""
+    return 2 * width + 300
+
+
+class Leading:
+    """`arrays` are plain, and the same on every CPU."""
+
+    NAMES = ("axes", "drift", "deviation", "leading", "reaches")
+
+    def __init__(self, arrays: dict[str, Array], centre: Array) -> None:
+        self.arrays, self._centre, self._centre_norm = arrays, centre, math.sqrt(np.square(centre).sum())
+        self._axes, self._depths = LinearMap(arrays["axes"]), _depths(centre.shape[1])
+        self._origin = frozen(np.zeros((1, self._axes.width)))
+        self._drift = float(arrays["drift"][0])
+        self._words = int(TERMS + self._depths[-1] + DEPTH_TERMS * len(self._depths))
+
+    @classmethod
+    def fit(cls, rows: Rows, order: Array, codes: Codes) -> "Leading":
+        width, count = rows.width, 4 * int(_depths(rows.width)[-1])
+        sample, length = _directions(rows, order, codes.centre, _SAMPLE_PER_DIMENSION * width)
+        with parallel.serial_blas():
+            variances, axes = np.linalg.eigh(sample.T @ sample)
+            axes = np.ascontiguousarray(axes[:, : -count - 1 : -1])
+            skew = float(np.linalg.norm(axes.T.astype(np.float64) @ axes - np.eye(count)))
+        # The axes lie within `skew` of orthonormal ones. Each coordinate is a float32 sum of `width` products.
+        drift = skew + math.sqrt(count) * (width + 4) * 2.0**-24 * 1.01 * (1 + skew)
+        deviation = min(length, HUGE) * float(np.linalg.norm(variances)) / max(1, len(sample))
+        leading = cls({"axes": axes, "drift": np.array([drift]), "deviation": np.array([deviation])}, codes.centre)
+
+        def code_stretch(coded: Array, matrix: Array, panels: slice) -> None:
+            terms = codes.packed[panels, :TERMS].transpose(0, 2, 1).reshape(-1, TERMS)
+            leading._code(coded[: len(matrix)], matrix, np.array(terms, order="C"), of_queries=False)
+
+        packed = leading.arrays["leading"] = pack(rows, order, leading._words, code_stretch)
+        reaches = packed[:: 1 + len(packed) // 256, TERMS + count // 4 + REACH :: DEPTH_TERMS, 0]
+        leading.arrays["reaches"] = np.sort(reaches, axis=0)[len(reaches) // 2]
+        return leading
+
+    def _code(self, coded: Array, matrix: Array, terms: Array, *, of_queries: bool) -> None:
+        coordinates, unused = frozen(product(offsets(matrix, self._centre), self._axes)), np.empty((len(matrix), 3))
+        code_rows(coded, unused, coordinates, self._origin, *byte_levels(of_queries=of_queries), False, False)
+        add_depth_terms(coded, coordinates, terms, self._depths, self._drift, self._centre_norm)
+
+    def shortcut(self, queries: Array, whole_codes: Array) -> Shortcut:
+        """Return what the scan needs to read these queries' leading codes first."""
+        count, arrays = len(queries), self.arrays
+        coded = np.empty((count, self._words), np.float32)
+        self._code(coded, queries, whole_codes, of_queries=True)
+        deviations = whole_codes[:, NORM] * arrays["deviation"]
+        scratch = np.zeros(count, np.int64), np.zeros(count, np.int64), np.empty(STRETCH_PANELS, np.int64)
+        codes = frozen(arrays["leading"]), coded, self._depths, frozen(arrays["reaches"])
+        return Shortcut(*codes, deviations, np.full(count, _FIRST_MARGIN), *scratch, np.empty((count, 2), np.int64))

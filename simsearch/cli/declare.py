@@ -32,6 +32,11 @@ Label: TypeAlias = Annotated[
     str,
     Option("--label", metavar="COLUMN", help="The labels: 1, true or yes; 0, -1, false or no; or empty."),
 ]
+Measure: TypeAlias = Annotated[
+    str | None,
+    Option(metavar="NAME", help="cosine by default; dot, euclidean, manhattan, or a file that fit saved."),
+]
+MaxPairs: TypeAlias = Annotated[int | None, Option(metavar="N", help="Refuse a result with more pairs than this.")]
 Seed: TypeAlias = Annotated[int, Option(metavar="N", help="The same seed gives the same result.")]
 
 

@@ -13,13 +13,16 @@ from typer import Argument, Option
 import simsearch as ss
 from simsearch.atomic import replacing
 from simsearch.cli.declare import (
-    MEMORY,
+    JOB,
     READING,
     TABLE,
     A,
+    By,
     File,
     Id,
     Label,
+    MaxPairs,
+    Measure,
     On,
     Recall,
     Score,
@@ -163,9 +166,7 @@ def fit(
     label: Label = "label",
     measure: Annotated[
         Literal["projection", "bilinear", "trilinear"],
-        Option(
-            case_sensitive=False, metavar="NAME", help="projection can be searched; bilinear and trilinear re-rank."
-        ),
+        Option(case_sensitive=False, metavar="NAME", help="projection, bilinear or trilinear."),
     ] = "projection",
     loss: Annotated[
         Literal["logistic", "cosine_embedding"],
@@ -196,12 +197,14 @@ def _side(help: str) -> Any:
 @command(
     commands,
     "mine queries.parquet products.parquet --positives clicks.csv --id id -n 3 -o triplets.parquet",
-    [*TABLE, *READING, MEMORY],
+    JOB,
 )
 def mine(
     run: "Run",
     anchors: Annotated[str, Argument(metavar="ANCHORS", help="The rows to find negatives for.")],
-    corpus: Annotated[str | None, Argument(metavar="CORPUS", help="Where to look; by default, in ANCHORS.")] = None,
+    corpus: Annotated[
+        str | None, Argument(metavar="CORPUS", help="A table or an index to look in; by default, ANCHORS.")
+    ] = None,
     positives: Annotated[
         str | None, Option(metavar="FILE", help="Known matches: ids in columns anchor and positive.")
     ] = None,
@@ -216,16 +219,18 @@ def mine(
         Literal["triplets", "pairs"],
         Option(case_sensitive=False, metavar="SHAPE", help="triplets, or pairs labelled 1 and 0."),
     ] = "triplets",
-    min_score: Annotated[float | None, _number("A negative's least cosine.", "SCORE")] = None,
-    max_score: Annotated[float | None, _number("A negative's greatest cosine.", "SCORE")] = None,
+    min_score: Annotated[float | None, _number("A negative's least score.", "SCORE")] = None,
+    max_score: Annotated[float | None, _number("A negative's greatest score.", "SCORE")] = None,
     margin: Annotated[float | None, _number("How far a negative is below the weakest positive.")] = None,
     relative_margin: Annotated[float | None, _number("The same, as a share of that score.", "SHARE")] = None,
     skip: Annotated[int, _number("Pass over this many of the hardest.", "N")] = 0,
     sample_from: Annotated[int | None, _number("Draw at random from this many of the hardest.", "N")] = None,
     seed: Seed = 0,
     copy_threshold: Annotated[float | None, _number("The cosine from which two rows are copies.", "SCORE")] = None,
-    measure: Annotated[str | None, Option(metavar="PATH", help="A projection that fit saved.")] = None,
+    by: By = None,
+    measure: Measure = None,
     recall: Recall = 1.0,
+    max_pairs: MaxPairs = None,
     anchor_on: Annotated[str | None, _side("The anchors' vectors.")] = None,
     corpus_on: Annotated[str | None, _side("The corpus's vectors.")] = None,
     anchor_id: Annotated[str | None, _side("The anchors' ids.")] = None,
@@ -237,12 +242,12 @@ def mine(
 ) -> None:
     """Find hard negatives for training: each anchor's closest rows that are not its matches."""
     left = run.read(anchors)
-    right = left if corpus is None else run.read(corpus)
+    right = left if corpus is None else run.read_index(corpus) if run.is_index(corpus) else run.read(corpus)
     options = given(
-        anchor_label=left.column(anchor_label or label),
-        corpus_label=right.column(corpus_label or label),
-        anchor_text=left.column(anchor_text or text),
-        corpus_text=right.column(corpus_text or text),
+        anchor_label=run.column(anchor_label or label, left.schema),
+        corpus_label=run.column(corpus_label or label, right.schema),
+        anchor_text=run.column(anchor_text or text, left.schema),
+        corpus_text=run.column(corpus_text or text, right.schema),
     )
     if positives is not None:
         known = run.read(positives)
@@ -250,5 +255,6 @@ def mine(
     options |= given(on=on, anchor_on=anchor_on, corpus_on=corpus_on, id=id, anchor_id=anchor_id, corpus_id=corpus_id)
     options |= given(n=n, output=output, details=details, min_score=min_score, max_score=max_score, margin=margin)
     options |= given(relative_margin=relative_margin, skip=skip, sample_from=sample_from, seed=seed, recall=recall)
+    options |= given(by=run.columns(by, left.schema), max_pairs=max_pairs)
     options |= given(copy_threshold=copy_threshold, measure=measure and open_measure(measure))
     run.deliver_job(partial(ss.mine_negatives, left, None if corpus is None else right, **options))

@@ -13,6 +13,8 @@ from simsearch.cli.declare import (
     File,
     Id,
     K,
+    MaxPairs,
+    Measure,
     NewScore,
     On,
     Recall,
@@ -31,15 +33,10 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Measure: TypeAlias = Annotated[
-    str | None,
-    Option(metavar="NAME", help="cosine by default; dot, euclidean, manhattan, or a file that fit saved."),
-]
 Candidates: TypeAlias = Annotated[
     int | None, Option(metavar="N", help="Score only this many of each row's nearest by cosine.")
 ]
 Mutual: TypeAlias = Annotated[bool, Option("--mutual", help="Keep a pair only if each is among the other's best k.")]
-MaxPairs: TypeAlias = Annotated[int | None, Option(metavar="N", help="Refuse a result with more pairs than this.")]
 
 
 def _measure(name: str | None) -> Any:

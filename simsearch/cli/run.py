@@ -158,6 +158,9 @@ class Run:
         for source in self.inputs:
             source.check_output(path)
 
+    def column(self, name: str | None, schema: pl.Schema) -> str | None:
+        return None if name is None else find_column(name, schema)
+
     def columns(self, names: Sequence[str] | None, schema: pl.Schema) -> list[str] | None:
         """Find the columns that an option names. They come as repeated options, or with commas between them."""
         parts = [part for name in names or () for part in ([name] if name in schema else name.split(","))]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import polars as pl
 
@@ -11,6 +11,7 @@ from simsearch.errors import DataError, Option, SchemaError, require_columns
 from simsearch.tables.exported import MISSING
 from simsearch.tables.parsing import PACKED_CHOICES, holds_numbers, holds_vectors, is_spark_vector, storage_type
 
+SAMPLE_ROWS = 100
 _BLANK = {*MISSING, "[]", "{}"}
 _OPENS_A_VECTOR = re.compile(
     r"""(?: (?:np\.)?array\( | tensor\( | DenseVector\( | \[\d+:\d+\]= )?  [\[{(]{1,2} \s*
@@ -19,6 +20,7 @@ _OPENS_A_VECTOR = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _PROSE_FOLLOWS = re.compile(r"[\]})]\s+\w")  # as in "[1, 2] Smith et al."
+_BARE_FRACTIONS = re.compile(r"-?\d\.\d[\de-]*[,; ]+-?\d\.\d")
 _HEXADECIMAL = re.compile(r"[0-9a-fA-F]+")
 _BASE64 = re.compile(r"(?:[a-z0-9+/]{4})+(?:[a-z0-9+/]{3}=|[a-z0-9+/]{2}==)?|[01]{8,}", re.IGNORECASE)
 
@@ -83,16 +85,20 @@ def looks_like_vector(cell: str) -> bool:
     return bool(_OPENS_A_VECTOR.match(cell)) and not _PROSE_FOLLOWS.search(cell)
 
 
+# "quoted" is lists of numbers as strings, and "encoded" is bytes or base64. "unclear" is any other that may be vectors.
+Form: TypeAlias = Literal["fractions", "integers", "whole text", "quoted", "encoded", "unclear"]
+
+
 class Candidate(NamedTuple):
     name: str
-    form: str  # "fractions", "integers", "whole text", "quoted", or "encoded" for bytes and base64
+    form: Form
     width: int
     is_nested: bool
 
 
-def _judge(values: pl.Series) -> tuple[str | None, int]:
+def _judge(values: pl.Series) -> tuple[Form | None, int]:
     """Return the form of the vectors that a column's first rows hold, if any, and about how wide they are."""
-    dtype, values = storage_type(values.dtype), values.drop_nulls()
+    dtype, goes_on, values = storage_type(values.dtype), len(values) >= SAMPLE_ROWS, values.drop_nulls()
     if holds_vectors(dtype) and dtype.inner.is_integer():  # type: ignore[attr-defined]
         return "integers", max(map(len, values.head(8).to_list()), default=0)
     if holds_numbers(dtype) and dtype.inner != pl.Null:  # type: ignore[attr-defined]
@@ -106,8 +112,10 @@ def _judge(values: pl.Series) -> tuple[str | None, int]:
         return "encoded" if values.dtype == pl.Binary else None, 0
     cells = [cell for text in values.to_list() if (cell := text.strip())[:8].lower() not in _BLANK]
     if 2 * sum(looks_like_vector(cell[:200]) for cell in cells) >= len(cells) > 0:
-        form = "fractions" if any("." in cell for cell in cells) else "whole text"
-        return form, len(cells[0].replace(",", " ").split())
+        width = len(cells[0].replace(",", " ").split())
+        return "fractions" if any("." in cell for cell in cells) else "whole text", width
+    if all(map(_BARE_FRACTIONS.match, cells)) and (cells or goes_on):
+        return "unclear", 0
     is_base64 = len(set(map(len, cells))) == 1 and all(map(_BASE64.fullmatch, cells))
     is_hash = all(map(_HEXADECIMAL.fullmatch, cells)) and any(cell.strip("01") for cell in cells)
     return "encoded" if is_base64 and not is_hash else None, 0
@@ -120,7 +128,7 @@ def candidates(sample: pl.DataFrame) -> list[Candidate]:
         try:
             form, width = _judge(leaf_values(sample[path[0]], path).alias(""))
         except DataError:  # several to a row
-            continue
+            form, width = "unclear" if "Float" in str(sample[path[0]].dtype) else None, 0
         if form is not None:
             found.append(Candidate(name, form, width, len(path) > 1 or _is_wrapper(sample[name].dtype)))
     return found
@@ -145,7 +153,7 @@ def likeliest(found: list[Candidate], count: int, *, packed: bool) -> list[Candi
         rivals = [each for each in having("integers") if each.width > widest and not each.is_nested]
     else:
         rivals = having("integers", "whole text", "quoted")
-        rivals += having("encoded") if rivals else []
+        rivals += having("encoded", "unclear") if rivals else []
     return [each for each in found if each in fractions or each in rivals]
 
 

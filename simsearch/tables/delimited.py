@@ -151,7 +151,8 @@ def open_delimited(file: str, usual_separator: str, encoding: str, skip_rows: in
     if not cells:
         return Batches(pl.Schema(), lambda _numbered: iter(()))
     if len(cells) > 1 and dialect.first[0].strip() and all(map(is_number, cells[1:])):
-        if skip_rows is None and cells == [str(place) for place in range(len(cells))]:  # as pandas names columns
+        counts_up = any(cells == [str(start + place) for place in range(len(cells))] for start in (0, 1))
+        if counts_up and skip_rows is None and "." in "".join(dialect.second):  # as pandas numbers its columns
             raise StorageError(
                 f"{file}: line {above + 1} is either a vector or a header; set ",
                 Option("skip_rows"),

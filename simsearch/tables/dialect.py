@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
     separator: str
     first: list[str]  # the cells of that row
     quotes: bool = True  # if not, a quote is text like any other
+    second: Sequence[str] = ()  # the cells of the next row
     is_typed: bool = False  # by a person or a spreadsheet, whose rows of empty cells are mere spacing
 
 
@@ -131,9 +132,10 @@ def find_dialect(file: str, usual_separator: str, encoding: str, skip_rows: int 
     lines = list(_lines(head[:_HEAD_CHARACTERS]))
     above = _find_header(file, lines, usual_separator) if skip_rows is None else skip_rows
     above += next((count for count, line in enumerate(lines[above:]) if line.strip(f" \r\n{_SEPARATORS}")), 0)
-    separator, first, _below = _split(lines[above:], usual_separator)
+    separator, first, second = _split(lines[above:], usual_separator)
     has_gaps = len(first) > 1 and [] in list(csv.reader(lines[above:], delimiter=separator))[:-1]
-    dialect = Dialect(file, encoding, above, separator, first, is_typed=above > 0 or has_gaps or "\r\r\n" in head)
+    is_typed = above > 0 or has_gaps or "\r\r\n" in head
+    dialect = Dialect(file, encoding, above, separator, first, second=second, is_typed=is_typed)
     if separator == "\t":  # many tab-separated files quote nothing
         try:
             sum(map(len, row_blocks(dialect)))

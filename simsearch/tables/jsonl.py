@@ -38,6 +38,24 @@ def _is_list_of(value: Any, kinds: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(each, kinds) for each in value)
 
 
+def _holds_list(value: Any) -> bool:
+    return any(map(_holds_list, value.values())) if isinstance(value, dict) else isinstance(value, list) and bool(value)
+
+
+def _rows_under_a_key(file: str, document: dict[str, Any]) -> list[Any]:
+    """An object wraps one array of rows, or has an array for each column, or else is itself the only row."""
+    arrays = {key: value for key, value in document.items() if _holds_list(value)}
+    tables = [key for key, value in arrays.items() if _is_list_of(value, dict | list)]
+    if len(arrays) == len(tables) == 1:
+        return list(arrays[tables[0]])
+    is_columns = all(isinstance(value, list) for value in arrays.values()) and len(set(map(len, arrays.values()))) == 1
+    if is_columns and any(_is_list_of(value, list) for value in arrays.values()):
+        return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+    if len(tables) > 1 and len(tables) == len(arrays):
+        raise SchemaError(f"{file} has arrays under {tables[0]!r} and {tables[1]!r}; save the one with the rows alone")
+    return [document]
+
+
 def _document_rows(file: str, encoding: str) -> list[Any] | None:
     """Return the rows of a file that is one array, alone or under one key; None if it is JSON Lines."""
     with store.open_text(file, encoding) as text:
@@ -48,14 +66,7 @@ def _document_rows(file: str, encoding: str) -> list[Any] | None:
     with store.open_text(file, encoding) as text:
         document = json.loads(text.read().strip() or "[]")
     if isinstance(document, dict):
-        arrays = [key for key, value in document.items() if _is_list_of(value, dict | list)]
-        if not arrays or any(_is_list_of(value, float) for value in document.values()):
-            return [document]
-        if len(arrays) > 1:
-            raise SchemaError(
-                f"{file} has arrays under {arrays[0]!r} and {arrays[1]!r}; save the one with the rows alone"
-            )
-        document = document[arrays[0]]
+        document = _rows_under_a_key(file, document)
     if not isinstance(document, list):
         raise ValueError("it should be an array of objects")
     return [{UNNAMED: row} if isinstance(row, list) else row for row in document]

@@ -287,9 +287,10 @@ class ParquetTable(Table):
     def lazy(self) -> pl.LazyFrame | None:
         if not self._is_uniform or any(shard.reader == "pyarrow" or shard.counter for shard in self._shards):
             return None
+        if self._shards[0].partition is None:
+            return pl.scan_parquet([shard.path for shard in self._shards], glob=False, hive_partitioning=False)
         return pl.concat(
             _scan(shard.path).with_columns(pl.lit(key[0], key.dtype).alias(key.name) for key in shard.partition)
-            if shard.partition is not None
-            else _scan(shard.path)
             for shard in self._shards
+            if shard.partition is not None
         )

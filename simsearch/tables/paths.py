@@ -6,12 +6,14 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 import polars as pl
+import pyarrow.parquet as pq
 
 from simsearch.errors import OptionError, StorageError
 from simsearch.tables import store
@@ -71,7 +73,8 @@ def _is_parquet(file: str) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_")) and "=" not in name
+    """Writers leave markers under such names, and a stopped job leaves its parts."""
+    return (name.startswith((".", "_")) and "=" not in name) or name.endswith(".parts")
 
 
 def _by_number(path: str) -> list[str | tuple[int, str]]:
@@ -114,9 +117,10 @@ def _expand(pattern: str) -> Iterator[str]:
 
 def _has(folder: str, marker: str) -> bool:
     name, _, pattern = marker.partition("/")
-    if not store.is_folder(f"{folder}/{name}"):
-        return False
-    return not pattern or any(fnmatchcase(file, pattern) for file in store.files_under(f"{folder}/{name}"))
+    with suppress(OSError):  # the folder above the input may be closed to this user
+        if store.is_folder(inside := f"{folder}/{name}"):
+            return not pattern or any(fnmatchcase(file, pattern) for file in store.files_under(inside))
+    return False
 
 
 def _refuse_managed(given: str, files: Sequence[str]) -> None:
@@ -149,6 +153,21 @@ def _stale(folder: str) -> set[str]:
             if name.startswith("_committed_") and "vacuum" not in name:
                 stale |= set(json.loads(Path(folder, name).read_bytes() or "{}").get("removed", []))
     return {f"{folder}/{name}" for name in stale}
+
+
+def _check_summary(folder: str, files: Sequence[str]) -> None:
+    """Dask and PyArrow list a dataset's files in _metadata. Any other may be old, or may have been added since."""
+
+    def footer_of(path: str) -> pq.FileMetaData:
+        with store.reading(path, "Parquet"), store.open_file(path) as file:
+            return pq.read_metadata(file)
+
+    if store.info(summary := f"{folder}/_metadata").is_file:
+        footer = footer_of(summary)
+        listed = {f"{folder}/{footer.row_group(at).column(0).file_path}" for at in range(footer.num_row_groups)}
+        odd = [*(listed - {*files}), *(file for file in files if file not in listed and footer_of(file).num_rows)]
+        if listed and odd:
+            raise StorageError(f"{summary} disagrees with the folder about {odd[0]}; delete whichever is out of date")
 
 
 def _part_kind(file: str) -> Kind | None:
@@ -187,8 +206,11 @@ def locate(path: PathLike) -> Dataset:
         raise OptionError(f"{given} holds no tables; {known}")
     if len(examples) > 1:
         first, second, *_ = examples.values()
-        choice = f"{given.rstrip('/')}/" * bool(folder) + f"*{PurePath(first).suffix}"
+        depth = "**/" if any(os.path.dirname(file) != folder for file in kinds) else ""
+        choice = f"{given.rstrip('/')}/{depth}" * bool(folder) + f"*{PurePath(first).suffix}"
         raise OptionError(f"{given} mixes kinds of file ({first}, {second}); choose one with a glob like '{choice}'")
+    if folder is not None and "parquet" in examples:
+        _check_summary(folder, list(kinds))
     return Dataset(next(iter(examples)), list(kinds), folder)
 
 

@@ -1,11 +1,11 @@
 """A table that is open but not yet read: its columns are chosen here, and converted as its batches go by."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from pathlib import PurePath
 from typing import NamedTuple, Self, TypeAlias, overload
 
 import polars as pl
@@ -14,14 +14,22 @@ from polars.io.plugins import register_io_source
 from simsearch.errors import OptionError, SimsearchError
 from simsearch.tables import cells
 from simsearch.tables.blocks import Table, frame_of, project
-from simsearch.tables.columns import candidates, choose_vectors, find_column, leaf_values, leaves, likeliest
+from simsearch.tables.columns import (
+    SAMPLE_ROWS,
+    candidates,
+    choose_vectors,
+    find_column,
+    leaf_values,
+    leaves,
+    likeliest,
+)
 from simsearch.tables.parsing import Packed, Parser, holds_vectors
 from simsearch.tables.paths import check_outside
 from simsearch.tables.store import PathLike
 
 Conversion: TypeAlias = Callable[[pl.Series, int], pl.Series]  # takes a batch's column, and its first row's number
 
-_SAMPLE_ROWS, _QUERY_ROWS = 100, 4096
+_QUERY_ROWS = 4096
 
 
 class Batches(NamedTuple):
@@ -77,11 +85,8 @@ class Source:
         try:
             yield
         except SimsearchError as error:
-            if (
-                self.name is None
-                or os.path.basename(self.name.rstrip("/")) in str(error)
-                or isinstance(error, OptionError)
-            ):
+            is_named = self.name is None or PurePath(self.name).name in str(error)
+            if is_named or isinstance(error, OptionError):
                 raise
             raise error.prefixed(f"{self.name}: ") from None
 
@@ -150,12 +155,12 @@ class Source:
         return name
 
     def numbers(self, name: str) -> str:
-        self.used.append(self._from_text(name, cells.as_numbers))
-        return self.used[-1]
+        self.used.append(name := self._from_text(name, cells.as_numbers))
+        return name
 
     def labels(self, name: str) -> str:
-        self.used.append(self._from_text(name, cells.as_labels))
-        return self.used[-1]
+        self.used.append(name := self._from_text(name, cells.as_labels))
+        return name
 
     def like(self, name: str, dtype: pl.DataType) -> str:
         """Name a column that is to meet one of this type. CSV has no types, and JSON none for dates, so they adapt."""
@@ -187,12 +192,12 @@ class Source:
         if len(others) == 1 and holds_vectors(others[0]):  # there is nothing to choose between
             return self.stored.to_frame()
         if isinstance(self.origin, Table):
-            return self.origin.head(_SAMPLE_ROWS)
+            return self.origin.head(SAMPLE_ROWS)
         batches = self._stored_batches(self.stored.names())
         first = next(filter(len, batches), self.stored.to_frame())
         if isinstance(self.origin, pl.LazyFrame):
             self._started.append(chain([first], batches))
-        return first.head(_SAMPLE_ROWS)
+        return first.head(SAMPLE_ROWS)
 
     def _convert(self, batch: pl.DataFrame, names: list[str], first_row: int) -> pl.DataFrame:
         def read(name: str) -> pl.Series:

@@ -160,6 +160,11 @@ class TestIndex:
         assert cli("index rows products.index").column("sku") == [1, 2, 3, 4, 5]
         assert "damaged" in cli("index info products.index").err
 
+    def test_mine_takes_an_index_and_keys(self, cli):
+        Path("clicks.csv").write_text("anchor,positive\n1,1\n3,4\n")
+        mined = cli("mine queries.csv products.index --positives clicks.csv --anchor-id sku -n 1 --by shop")
+        assert mined.column("negative") == [3, 2]
+
     def test_an_index_is_no_table(self, cli):
         assert "is an index, but a table is needed" in cli("join products.index queries.csv").err
 
@@ -195,6 +200,18 @@ def test_dedupe_keeps_cells_as_typed_and_sorts_numbers_as_numbers(cli):
     assert cli("dedupe docs.tsv --id doc --threshold 0.95").column("duplicate_of") == [None, "007", None]
     result = cli("dedupe docs.tsv --id doc --threshold 0.95 --order-by views --descending")
     assert (result.column("duplicate_of"), result.column("views")) == (["7", None, None], ["9", "10.0", None])
+
+
+def test_packed_vectors_meet_plain_ones(cli):
+    pl.DataFrame({"id": ["x"], "blob": [np.array([3, 4], "<f2").tobytes()]}).write_parquet("blobs.parquet")
+    assert "--packed" in cli("join blobs.parquet products.parquet").err
+    assert cli("join blobs.parquet products.parquet -k 1 --packed float16").column("sku") == [4]
+
+
+def test_an_output_inside_the_input_folder_is_refused(cli):
+    Path("pairs.csv").unlink(), Path("queries.csv").unlink()
+    for line in ("score . --b [1,0] -o out.parquet", "index build . -o index", "sample *.parquet -n 1 -o b.parquet"):
+        assert "next run would read it" in cli(line).err
 
 
 def test_output_to_a_folder(cli):

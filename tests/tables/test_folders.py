@@ -3,6 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import simsearch as ss
@@ -59,6 +61,16 @@ def test_a_folders_own_list_of_files_is_followed():
     assert ids("job") == ["new.parquet"]
 
 
+def test_a_summary_file_that_disagrees_is_refused():
+    footers = []
+    pq.write_to_dataset(pa.table({"id": ["a", "b"], "day": [1, 2]}), "rows", ["day"], metadata_collector=footers)
+    pq.write_metadata(pa.schema({"id": pa.string()}), "rows/_metadata", metadata_collector=footers)
+    assert ids("rows") == ["a", "b"]
+    pl.DataFrame({"id": ["a"]}).write_parquet("rows/day=1/old.parquet")
+    with pytest.raises(ss.StorageError, match=r"disagrees with the folder about .*old\.parquet"):
+        ids("rows")
+
+
 @pytest.mark.parametrize("path", ["shards", "shards/*.npy"])
 def test_numbers_in_names_sort_as_numbers(path):
     Path("shards").mkdir()
@@ -71,7 +83,7 @@ def test_parquet_is_read_under_any_of_its_names():
     names = ["000000_0", "a.parquet", "c.parq", "d.parquet.gzip", "e.snappy"]
     for name in names:
         put(f"parts/{name}")
-    for marker in ("_SUCCESS", "README.md", "LICENSE", "a.parquet.crc"):
+    for marker in ("_SUCCESS", "README.md", "LICENSE", "join-7.parts/input-0/0.parquet", "a.parquet.crc"):
         put(f"parts/{marker}", "text")
     assert ids("parts") == ids("parts/*") == names
     assert ids("parts/000000_0") == names[:1]

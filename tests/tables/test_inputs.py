@@ -61,6 +61,7 @@ FILES = {
     "array.json": json.dumps(ROWS),
     "under_a_key.json": json.dumps({"count": 3, "rows": ROWS}, indent=2),
     "one_line.json": json.dumps({"rows": ROWS}) + "\n",
+    "columns.json": json.dumps(TABLE.to_dict(as_series=False)),
     "matrix.json": json.dumps(VECTORS),
     "lines.json": lines(ROWS),
     "nested.jsonl": lines({"_id": 1, "_source": {"tags": [1, 2], "emb": row}} for row in VECTORS),
@@ -100,6 +101,12 @@ def test_every_function_finds_the_same_vectors(name):
         assert pl.read_parquet("out.parquet").row(0)[:2] == (0, 2)
 
 
+def test_a_json_object_loses_no_key():
+    assert paired(saved("columns.json", FILES["columns.json"]), id="id") == [("a", "c")]
+    row = {"doc": {"emb": [0.5, 1.0]}, "authors": [{"name": "x"}]}
+    assert ss.scan(saved("part-0.json", json.dumps(row)), vectors=[]).collect().to_dicts() == [row]
+
+
 def test_bvecs():
     rows = np.array([(2, [1, 200]), (2, [3, 4])], [("width", "<i4"), ("vector", "u1", 2)])
     assert ss.scan(saved("a.bvecs", rows.tobytes())).collect()["vector"].to_list() == [[1, 200], [3, 4]]
@@ -116,11 +123,11 @@ def test_a_dotted_path_names_one_of_several_fields():
 
 
 @pytest.mark.parametrize(
-    "other", [[[0.5, 0.5]] * 3, ["[0.5, 0.5]"] * 3, ["[1, 2]"] * 3, [b"\0\0\0\0"] * 3], ids=lambda cells: repr(cells[0])
+    "other", [[0.5, 0.5], "[0.5, 0.5]", "[1, 2]", bytes(4), "0.5 0.5", [[0.5], [0.5]], ""], ids=repr
 )
 def test_integers_are_never_taken_while_another_column_could_be_the_vectors(other):
     with pytest.raises(ss.SchemaError, match="'codes', 'other'; choose with on="):
-        paired(pl.DataFrame({"codes": [[1, 2, 3]] * 3, "other": other}))
+        paired(pl.DataFrame({"codes": [[1, 2, 3]] * 200, "other": [other] * 200}))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from simsearch.errors import OptionError, SchemaError, require_choice
+from simsearch.errors import Option, OptionError, SchemaError, require_choice
 from simsearch.kernels.cpu import instruction_set
 from simsearch.kernels.jit import Array
 from simsearch.kernels.storing import FLOAT32_MAX
@@ -35,7 +35,7 @@ def check_options(k: int | None, threshold: float | None, metric: str, engine: A
         cosine_threshold(threshold) if metric == "cosine" else finite_number("threshold", threshold)
     require_choice("engine", engine, ("auto", "int8", "faiss"))
     if engine == "int8" and instruction_set() is None:
-        raise OptionError("engine='int8' needs an x86 CPU with AVX2, or an ARM one with sdot; use 'auto'")
+        raise OptionError(Option("engine='int8'"), " needs an x86 CPU with AVX2, or an ARM one with sdot; use 'auto'")
 
 
 def search(

@@ -139,7 +139,9 @@ def _model_kind(measure: object) -> type[Model]:
     for learned, kind in _MODELS.items():
         if measure is learned or measure == learned.__name__.lower():
             return kind
-    raise OptionError(f"measure must be 'projection', 'bilinear' or 'trilinear', or that class; found {measure!r}")
+    raise OptionError(
+        Option("measure"), f" must be 'projection', 'bilinear' or 'trilinear', or that class; found {measure!r}"
+    )
 
 
 def _loss_maker(loss: str, margin: float | None) -> MakeLoss:

@@ -21,9 +21,9 @@ from simsearch.vectors.arrays import ArrayVectors
 from simsearch.vectors.base import Block
 
 MOST_FLAT_CLUSTERS = 8192  # more are found in two levels, since the work grows with their square
-_WARM_UP_ROWS = (16, 32)  # per cluster, in the rounds before those over the whole sample
-_STEPS_PER_ROUND, _LEAST_STEP_ROWS = 6, 1024  # the centroids are brought up to date after each step
-_EAGERNESS = 0.3  # a row also moves if it loses a little, which shakes clusters out of poor arrangements
+_WARM_UP_ROWS = (12, 24, 48)  # per cluster, in the rounds before those over the whole sample
+_STEPS_PER_ROUND, _LEAST_STEP_ROWS = 8, 1024  # the centroids are brought up to date after each step
+_EAGERNESS = 1.0  # a row also moves if it loses a little, which shakes clusters out of poor arrangements
 _SAME_DIRECTION = 1 - 1e-5
 
 
@@ -117,7 +117,7 @@ def kmeans(sample: Rows, count: int, *, rounds: int = 2, advance: Callable[[floa
     for number, size in enumerate(sizes, 1):
         steps = max(1, min(_STEPS_PER_ROUND, size // max(_LEAST_STEP_ROWS, 4 * len(seeds))))
         for step in range(steps):
-            clusters.improve(size * step // steps, size * (step + 1) // steps, _EAGERNESS * (number < len(sizes)))
+            clusters.improve(size * step // steps, size * (step + 1) // steps, _EAGERNESS / (1 + (number == len(sizes))))
         advance(size / sum(sizes))
     return clusters.centroids()
 

@@ -152,6 +152,36 @@ def threshold_case():
     )
 
 
+def bilinear_case():
+    weight = (np.eye(384) + np.random.default_rng(0).normal(size=(384, 384)) / 20).astype(np.float32)
+
+    def simsearch():
+        import simsearch as ss
+
+        corpus, queries = datasets.split(datasets.wordnet())
+        return ours("join", frame_of(queries), frame_of(corpus), k=K, measure=ss.Bilinear(weight))
+
+    def numpy():
+        corpus, queries = datasets.split(datasets.wordnet())
+
+        def best(block):
+            scores = (block @ weight) @ corpus.T
+            rows = np.argpartition(scores, -K, axis=1)[:, -K:]
+            return rows, np.take_along_axis(scores, rows, axis=1)
+
+        return lambda: [best(block) for block in np.array_split(queries, 20)]
+
+    def as_pairs(found):
+        rows, scores = map(np.concatenate, zip(*found, strict=True))
+        return pair_scores(np.arange(len(rows)).repeat(K), rows.ravel(), scores.ravel())
+
+    return Case(
+        f"join by Bilinear, k = {K}, 5,000 x 112,659",
+        [Contender("simsearch", simsearch, joined_pairs, ours=True), Contender("NumPy", numpy, as_pairs)],
+        same_pairs,
+    )
+
+
 def keyed_case(work, left_rows, right_rows, groups):
     def tables():
         rng, vectors = np.random.default_rng(0), datasets.wordnet()
@@ -182,6 +212,7 @@ def cases():
         dedupe_case(),
         pairs_case(),
         threshold_case(),
+        bilinear_case(),
         keyed_case("join by 10 groups, 2,000 x 20,000", 2_000, 20_000, 10),
         keyed_case("join by 50,000 groups, 117,659 x 117,659", 117_659, 117_659, 50_000),
         keyed_case("join by 10 groups, 100 x 1,000", 100, 1_000, 10),

@@ -53,14 +53,13 @@ def buckets_of_cells(centroids: Array, sizes: Array, most_rows: int) -> Array:
 def spill_block(block: VectorBlock, cells: Cells, buckets: Array, visiting: bool, path: str) -> Part:
     """Assign one block's rows to cells, and write its pieces. Return what is needed to find them."""
     loaded = block.load()
-    rows, own_cells = (
-        loaded.rows,
-        cells.of(loaded.rows, visiting=visiting) if loaded.rows.width else np.empty((0, 1), int),
-    )
+    rows, own_cells = loaded.rows, cells.of(loaded.rows, visiting=visiting)
     own_buckets = np.where(own_cells < 0, -1, buckets[own_cells])
     members, columns = np.nonzero(own_cells >= 0)
     visited = own_buckets[members, columns]
-    kinds, members = np.divmod(np.unique((2 * visited + (visited != own_buckets[members, 0])) << 32 | members), 1 << 32)
+    # A piece's kind is twice its bucket plus its role. Sorting by kind and row also brings repeats together.
+    entries = np.sort((2 * visited + (visited != own_buckets[members, 0])) << 32 | members)
+    kinds, members = np.divmod(entries[np.diff(entries, prepend=-1) != 0], 1 << 32)
     kinds, starts = np.unique(kinds, return_index=True)
     pieces = np.split(members, starts[1:])
     offsets, key_bytes, checksums = np.zeros((3, len(kinds)), np.uint64)

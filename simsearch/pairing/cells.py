@@ -132,10 +132,7 @@ class CellChooser:
         measuring = _SET_UP_COST + self._sample_size * self._row_count * self._pair_cost
         if self._saving(1, least_rows) < measuring:
             return None
-        training = search.corpus.sample(_SAMPLED_PER_CELL * self._cell_count, 0, search.comparison, 1 - search.operand)[
-            1
-        ]
-        numbers, queries = search.queries.sample(self._sample_size, 1, search.comparison, search.operand)
+        training, numbers, queries = self._samples()
         key_share = _share_with_equal_keys(training, queries)
         if self._saving(1, least_rows, key_share) < measuring or len(trained := _distinct(training)) < self._cell_count:
             return None
@@ -153,6 +150,16 @@ class CellChooser:
         order = (asked := _distinct(queries))[np.argsort(numbers[asked])]
         chosen = self._least_overlap(cells, sizes, unit, numbers[order], queries.take(order), key_share)
         return None if chosen is None else (chosen, sizes)
+
+    def _samples(self) -> tuple[KeyedRows, Array, KeyedRows]:
+        """Return corpus rows to train on, and the numbers and rows of some queries. One table is read only once."""
+        search, count = self._search, _SAMPLED_PER_CELL * self._cell_count
+        if search.queries is search.corpus:
+            numbers, rows = search.corpus.sample(count + self._sample_size, 0, search.comparison, search.operand)
+            queries, training = np.split(np.arange(len(rows)), [self._sample_size])
+            return rows.take(training), numbers[queries], rows.take(queries)
+        _numbers, rows = search.corpus.sample(count, 0, search.comparison, 1 - search.operand)
+        return rows, *search.queries.sample(self._sample_size, 1, search.comparison, search.operand)
 
     def _least_overlap(
         self, cells: Cells, sizes: Array, training: Rows, numbers: Array, queries: KeyedRows, key_share: float

@@ -93,6 +93,7 @@ def partners_in_order(search: PartitionedSearch, threshold: float, may_keep: Arr
         return _block_by_block(search, threshold, may_keep)
     partners = Partners.none(len(may_keep))
     partners.record(best_kept(_deciding_pairs(partition, threshold, may_keep, limit), may_keep))
+    partition.close()
     return partners
 
 

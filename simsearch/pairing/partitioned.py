@@ -1,8 +1,9 @@
 """A search under `recall < 1`: both tables are spilled by cell, and rows are compared only within a cell."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from simsearch.pairing.table_search import Matches, TableSearch
 from simsearch.search.comparison import Comparison
 from simsearch.search.driver import ResultLimit, Searchable, Wanted, row_count, row_numbers
 from simsearch.search.hits import Hits, best, concatenate
+from simsearch.tables import store
 
 _LEAST_TASKS = 16  # on an executor, so that a small job still uses every worker
 _PLANNED_SHARE = 0.85  # of a part's rows, since the cells' sizes are only estimates
@@ -58,51 +60,88 @@ class _HitsByBlock:
         return hits._replace(query=hits.query - self._starts[number])
 
 
+class _Bucket(NamedTuple):
+    rows: Sequence[Searchable]  # of the corpus
+    residents: Sequence[Searchable]  # the queries whose own cell is here
+    visitors: Sequence[Searchable]
+
+
 class Partition:
-    """The two tables of a search, spilled by cell."""
+    """The two tables of a search, arranged by cell. They are spilled unless the corpus is a single block."""
 
     def __init__(self, search: TableSearch, cells: Cells, sizes: Array) -> None:
-        self._search, self._is_self = search, search.queries is search.corpus
-        most_rows = max(map(len, search.corpus_blocks))
-        buckets = buckets_of_cells(cells.centroids, sizes, max(1, int(most_rows * _PLANNED_SHARE)))
-        self._bucket_count = int(buckets.max()) + 1
-        self._queries = self._corpus = self._spilled(search.blocks, cells, buckets, "queries", visiting=True)
-        if not self._is_self:
-            self._corpus = self._spilled(search.corpus_blocks, cells, buckets, "corpus", visiting=False)
-
-    def _spilled(
-        self, blocks: list[VectorBlock], cells: Cells, buckets: Array, name: str, *, visiting: bool
-    ) -> SpilledTable:
-        search, job, name = self._search, self._search.job, f"{self._search.name}-{name}"
-        folder = job.parts_folder if job.durable else job.folder
-        table = SpilledTable(search.comparison.arranger(1 - search.operand), max(map(len, blocks)))
-        paths = [f"{folder}/{name}-{number}" for number in range(len(blocks))]
-        tasks = (
-            ((block, path), Task(path.rpartition("/")[2], partial(spill_block, block, cells, buckets, visiting, path)))
-            for block, path in zip(blocks, paths, strict=True)
+        self._search, job = search, search.job
+        self._folder = (
+            f"{job.parts_folder if job.durable else job.folder}/{search.name}-cells"
+            if len(search.corpus_blocks) > 1
+            else None
         )
-        with job.progress("Partitioning", len(blocks)) as advance:
-            for (block, path), part in job.map(tasks):
-                table.add(block, path, part)
-                search.undefined[block] = int(part["undefined"])
-                advance(1)
-        blocks[0].last_loaded.entry = None
-        return table
+        self._buckets = self._in_place(cells) if self._folder is None else self._spilled(cells, sizes)
+        for blocks in (search.blocks, search.corpus_blocks):
+            blocks[0].last_loaded.entry = None
 
-    def _plan(self, wanted: Wanted, *, own_part_only: bool = False) -> list[tuple[Searchable, list[Searchable]]]:
+    def _in_place(self, cells: Cells) -> list[_Bucket]:
+        def in_cells(blocks: list[VectorBlock], visiting: bool) -> list[Searchable]:
+            reading, last_loaded = replace(blocks[0].reading, cells=partial(cells.of, visiting=visiting)), LastLoaded()
+            return [replace(block, reading=reading, last_loaded=last_loaded) for block in blocks]
+
+        search, queries = self._search, in_cells(self._search.blocks, True)
+        return [
+            _Bucket(queries if search.queries is search.corpus else in_cells(search.corpus_blocks, False), queries, [])
+        ]
+
+    def _spilled(self, cells: Cells, sizes: Array) -> list[_Bucket]:
+        search, most_rows = self._search, max(map(len, self._search.corpus_blocks))
+        buckets = buckets_of_cells(cells.centroids, sizes, max(1, int(most_rows * _PLANNED_SHARE)))
+
+        def spill(blocks: list[VectorBlock], name: str, visiting: bool) -> SpilledTable:
+            table = SpilledTable(search.comparison.arranger(1 - search.operand), max(map(len, blocks)))
+            paths = {block: f"{self._folder}/{name}-{block.start}" for block in blocks}
+            tasks = (
+                (
+                    block,
+                    Task(
+                        f"{search.name}-{name}-{block.start}",
+                        partial(spill_block, block, cells, buckets, visiting, path),
+                    ),
+                )
+                for block, path in paths.items()
+            )
+            with search.job.progress("Partitioning", len(blocks)) as advance:
+                for block, part in search.job.map(tasks):
+                    table.add(block, paths[block], part)
+                    search.undefined[block.block] = int(part["undefined"])
+                    advance(1)
+            return table
+
+        queries = spill(search.blocks, "queries", True)
+        corpus = queries if search.queries is search.corpus else spill(search.corpus_blocks, "corpus", False)
+        of_corpus, of_queries, found = LastLoaded(), LastLoaded(), []
+        for bucket in range(buckets.max() + 1):
+            rows = corpus.parts(bucket, HOME, of_corpus)
+            residents = rows if corpus is queries and len(rows) == 1 else queries.parts(bucket, HOME, of_queries)
+            found.append(_Bucket(rows, residents, queries.parts(bucket, VISITING, of_queries)))
+        return found
+
+    def close(self) -> None:
+        """Free the memory and the disk for the result. A later attempt finds the steps' hits, and needs no rows."""
+        self._buckets = []
+        if self._folder is not None:
+            store.remove_folder(self._folder)
+
+    def _plan(self, wanted: Wanted, own_part_only: bool) -> Iterator[tuple[Searchable, list[Searchable]]]:
         """Under k, every query searches its own bucket first, so that its floor is high when it visits the others."""
         floors, allowed = wanted.per_query.get("floors"), wanted.per_row.get("allowed")
-        of_corpus, of_queries = LastLoaded(), LastLoaded()
-        plan: list[tuple[int, Searchable, list[Searchable]]] = []
-        for bucket in range(self._bucket_count):
-            homes = self._corpus.parts(bucket, HOME, of_corpus)
-            corpus: list[Searchable] = [part for part in homes if allowed is None or allowed[part.numbers].any()]
-            for role in (HOME,) if own_part_only else (HOME, VISITING):
-                shares_rows = self._is_self and role == HOME and (own_part_only or len(homes) == 1)
-                for part in homes if shares_rows else self._queries.parts(bucket, role, of_queries):
-                    if corpus and (floors is None or (floors[part.numbers] < np.inf).any()):
-                        plan.append((role if wanted.k else HOME, part, [part] if own_part_only else corpus))
-        return [(part, corpus) for _wave, part, corpus in sorted(plan, key=lambda entry: entry[0])]
+        for roles in [[HOME], [VISITING]] if wanted.k else [[HOME, VISITING]]:
+            for rows, *queries in self._buckets:
+                rows = [part for part in rows if allowed is None or allowed[part.numbers].any()]
+                if own_part_only:
+                    yield from ((part, [part]) for part in rows)
+                elif rows:
+                    parts = (part for role in roles for part in queries[role])
+                    yield from (
+                        (part, rows) for part in parts if floors is None or (floors[part.numbers] < np.inf).any()
+                    )
 
     def hits(self, wanted: Wanted, limit: ResultLimit, stage: str, *, own_part_only: bool = False) -> Iterator[Hits]:
         """Yield hits bucket by bucket, with the tables' own row numbers. A query may have some in each."""
@@ -110,7 +149,7 @@ class Partition:
         if wanted.k is not None:
             floors = np.array(wanted.per_query.get("floors", np.full(search.queries.table.rows, -np.inf, np.float32)))
             wanted = wanted._replace(per_query={**wanted.per_query, "floors": floors})
-        plan = self._plan(wanted, own_part_only=own_part_only)
+        plan = list(self._plan(wanted, own_part_only))
         work = sum(row_count(queries) * row_count(part) for queries, corpus in plan for part in corpus)
         with search.job.progress("Searching", work) as advance:
             for part, hits in search.run(plan, wanted, limit, stage, advance):
@@ -164,6 +203,7 @@ class PartitionedSearch(TableSearch):
                 found.add(later_first(hits) if both_ways else hits)
         except LimitError:
             raise limit.error() from None
+        partition.close()
         for number, block in enumerate(self.blocks):
             hits = self._refilled(number, each_pair_once(found.pop(number), len(block), wanted.k), wanted)
             limit.add(len(hits.row))

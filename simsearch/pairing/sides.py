@@ -45,6 +45,7 @@ class Reading:
     width: int | None
     comparison: Comparison
     operand: int
+    cells: Callable[[Rows], Array] | None = None  # gives each row's cells, in a partitioned job
 
     @property
     def columns(self) -> list[str]:
@@ -55,7 +56,8 @@ class Reading:
 
     def keyed_rows(self, frame: pl.DataFrame, first_row: int) -> KeyedRows:
         keys = pl.DataFrame({str(at): frame[name] for at, name in enumerate(self.keys)}) if self.keys else None
-        return KeyedRows(self.rows(frame[self.on], first_row), keys, self.comparison.arranger(self.operand))
+        rows = self.rows(frame[self.on], first_row)
+        return KeyedRows(rows, keys, self.comparison.arranger(self.operand), self.cells and self.cells(rows))
 
 
 class LastLoaded:

@@ -139,7 +139,7 @@ class TableSearch:
             for (tag, step), part in self.job.map(tasks, here=here):
                 for side, count in zip((step.queries, step.corpus), part["undefined"], strict=True):
                     if isinstance(side, VectorBlock):
-                        self.undefined[side] = int(count)
+                        self.undefined[side.block] = int(count)
                 advance(row_count(step.queries) * row_count(step.corpus))
                 yield tag, Hits(part["query"], part["row"], part["score"])
 
@@ -184,4 +184,4 @@ class TableSearch:
         for side in dict.fromkeys([self.queries, self.corpus]):
             if side.index is None:
                 blocks = self.blocks if side is self.queries else self.corpus_blocks
-                report_undefined(side.type.name, sum(self.undefined.get(block, 0) for block in blocks))
+                report_undefined(side.type.name, sum(self.undefined.get(block.block, 0) for block in blocks))

@@ -117,7 +117,9 @@ def kmeans(sample: Rows, count: int, *, rounds: int = 2, advance: Callable[[floa
     for number, size in enumerate(sizes, 1):
         steps = max(1, min(_STEPS_PER_ROUND, size // max(_LEAST_STEP_ROWS, 4 * len(seeds))))
         for step in range(steps):
-            clusters.improve(size * step // steps, size * (step + 1) // steps, _EAGERNESS / (1 + (number == len(sizes))))
+            clusters.improve(
+                size * step // steps, size * (step + 1) // steps, _EAGERNESS / (1 + (number == len(sizes)))
+            )
         advance(size / sum(sizes))
     return clusters.centroids()
 

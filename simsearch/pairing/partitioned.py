@@ -101,7 +101,7 @@ class Partition:
                 (
                     block,
                     Task(
-                        f"{search.name}-{name}-{block.start}",
+                        f"{search.name}-cells/{name}-{block.start}",
                         partial(spill_block, block, cells, buckets, visiting, path),
                     ),
                 )
@@ -124,7 +124,7 @@ class Partition:
         return found
 
     def close(self) -> None:
-        """Free the memory and the disk for the result. A later attempt finds the steps' hits, and needs no rows."""
+        """Free the memory and the disk for the result."""
         self._buckets = []
         if self._folder is not None:
             store.remove_folder(self._folder)

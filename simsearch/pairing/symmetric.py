@@ -37,7 +37,7 @@ def from_half_of_the_pairs(rows: Rows, k: int, threshold: float | None) -> Hits 
     look only at those before it.
     """
     count, everyone = len(rows), np.arange(len(rows))
-    if count - rows.undefined < LEAST_ROWS:
+    if count < LEAST_ROWS:
         return None
     cell_count = math.isqrt(count)
     sample = directions(rows.matrix[np.random.default_rng(0).choice(count, 24 * cell_count, replace=False)])

@@ -16,6 +16,7 @@ import simsearch as ss
 from simsearch.tables import store
 from tests.jobs.cluster import Cluster, Watching, running
 from tests.pairing import brute
+from tests.pairing.test_partitions import ROWS
 
 pytest.importorskip("distributed")
 pytestmark = [pytest.mark.skipif(os.name == "nt", reason="uses SIGKILL"), pytest.mark.xdist_group("cluster")]
@@ -175,3 +176,28 @@ def test_a_worker_is_killed_midway(cluster, files):
     cluster.workers.remove(victim)
     cluster.add_worker()
     assert_frame_equal(pl.read_parquet("out.parquet"), ss.join(LEFT, RIGHT, k=3), check_exact=True)
+
+
+def test_a_call_that_failed_runs_again_once_its_cause_is_mended(cluster, tmp_path):
+    flag = tmp_path / "mended"
+
+    def activation(raw):
+        flag.stat()
+        return raw
+
+    options = {"k": 1, "measure": ss.Bilinear.random(5, activation=activation)}
+    with pytest.raises(FileNotFoundError) as held:  # its traceback keeps the failed futures alive
+        ss.join(LEFT, RIGHT, executor=cluster.client.get_executor(), **options)
+    flag.touch()
+    assert_frame_equal(
+        ss.join(LEFT, RIGHT, executor=cluster.client.get_executor(), **options), ss.join(LEFT, RIGHT, **options)
+    )
+    assert held.value.filename == str(flag)
+
+
+def test_workers_partition_search_and_write(cluster, tmp_path):
+    pl.DataFrame({"emb": ROWS}).write_parquet(path := tmp_path / "rows.parquet", row_group_size=5_000)
+    executor = Watching(cluster.client.get_executor())
+    ss.dedupe(path, threshold=0.93, recall=0.9, out=f"{tmp_path}/out/", executor=executor)
+    assert_frame_equal(pl.read_parquet(tmp_path / "out"), ss.dedupe(path, threshold=0.93, recall=0.9), check_exact=True)
+    assert len(executor.tasks) > 32

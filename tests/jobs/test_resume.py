@@ -1,5 +1,6 @@
+import multiprocessing
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +133,27 @@ def test_the_stored_format_still_opens(tmp_path):
     np.savez(tmp_path / "newer.npz", version=2, **part)
     assert load_part(str(tmp_path / "part.npz")).keys() == part.keys()
     assert load_part(str(tmp_path / "newer.npz")) is None
+
+
+def test_a_lost_scheduler_is_named_and_the_job_resumes():
+    class Lost(Watching):
+        def submit(self, task):
+            if len(self.tasks) < 12:
+                return super().submit(task)
+            future = Future()
+            future.cancel()
+            future.set_running_or_notify_cancel()
+            return future
+
+    with ThreadPoolExecutor(2) as pool, pytest.raises(ss.StorageError, match=r"scheduler .* lost.* resumes"):
+        JOBS["join"](FRAME, out="out.parquet", memory=6000, executor=Lost(pool))
+    assert run("join", FRAME) < run("join", FRAME, out="whole.parquet")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="cannot fork")
+def test_a_pool_that_forks_is_refused():
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+        pytest.raises(ss.OptionError, match="spawn"),
+    ):
+        ss.join(FRAME, FRAME, executor=pool)

@@ -10,6 +10,7 @@ from .index.index import Index as Index
 from .jobs.scoring import score as score
 from .labeling.calibration.calibrate import calibrate as calibrate
 from .labeling.calibration.labeler import Labeler as Labeler
+from .labeling.calibration.reviewing import review_pairs as review_pairs
 from .labeling.calibration.sampling import sample_pairs as sample_pairs
 from .labeling.fitting.fit import fit as fit
 from .labeling.matching.matcher import Matcher as Matcher

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from simsearch.cli import indexing, labeling, pairing, scoring
+from simsearch.cli import indexing, labeling, matching, pairing, scoring
 from simsearch.cli.messages import describe, say
 
 MISTAKE, USAGE = 1, 2
@@ -21,6 +21,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.add_typer(scoring.commands)
 app.add_typer(indexing.commands)
 app.add_typer(pairing.commands)
+app.add_typer(matching.commands)
 app.add_typer(labeling.commands)
 
 
@@ -40,7 +41,7 @@ def _about(
 ) -> None:
     """Score, search, pair and label embedding columns in files.
 
-    Reads Parquet, Arrow IPC, JSON, CSV, TSV and matrices such as .npy, as a file, a folder or a glob.
+    Reads Parquet, Arrow IPC, JSON, CSV, TSV, .xlsx and matrices such as .npy, as a file, a folder or a glob.
     """
 
 

@@ -60,7 +60,9 @@ def _file_option(name: str, kind: Any, metavar: str, help: str) -> inspect.Param
     return _shared(name, kind | None, Option(metavar=metavar, help=help, rich_help_panel="Reading and running"))
 
 
-TABLE = [_shared("out", str | None, out_option("Write .parquet, .arrow, .jsonl, .csv or .tsv, in place of printing."))]
+TABLE = [
+    _shared("out", str | None, out_option("Write .parquet, .arrow, .jsonl, .csv, .tsv or .xlsx, in place of printing."))
+]
 READING = [
     _file_option("encoding", str, "NAME", "A text file's encoding, such as cp1252 or utf-16; UTF-8 by default."),
     _file_option("skip_rows", int, "N", "Lines above a CSV file's header, if they are not found unaided."),

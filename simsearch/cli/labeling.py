@@ -70,10 +70,25 @@ def sample(
     exclude: Annotated[str | None, Option(metavar="FILE", help="An earlier draw, whose pairs are left out.")] = None,
     skip: Annotated[int, _number("Leave out this many from the start of the draw.", "N")] = 0,
     seed: Seed = 0,
+    score: Annotated[str | None, Option("--score", metavar="COLUMN", help="The scores, which a sheet hides.")] = None,
+    vectors: Annotated[bool, Option("--vectors", help="Keep the vectors in a sheet, for fit.")] = False,
 ) -> None:
-    """Draw candidate pairs at random, for people to label."""
-    candidates, earlier = run.read(file).lazy(), None if exclude is None else run.read(exclude)
-    run.deliver(ss.sample_pairs(candidates, n, exclude=earlier, skip=skip, seed=seed))
+    """Draw candidate pairs at random, for people to label. As .csv, .tsv or .xlsx, they make an answer sheet."""
+    from simsearch.tables.columns import find_column
+    from simsearch.tables.paths import kind_of
+    from simsearch.tables.sheets import SHEET_KINDS, as_sheet, check_unanswered
+
+    candidates, earlier = run.read(file), None if exclude is None else run.read(exclude)
+    is_sheet = run.out is not None and kind_of(run.out) in SHEET_KINDS
+    if is_sheet and not vectors:
+        candidates.find_vectors()
+    drawn = ss.sample_pairs(candidates.lazy(), n, exclude=earlier, skip=skip, seed=seed)
+    if not is_sheet:
+        return run.deliver(drawn)
+    sheet = as_sheet(drawn, candidates.column(score) or "score", vectors=vectors)
+    if not sheet[find_column("label", sheet.columns)].count():  # labels that came with the candidates can come again
+        check_unanswered(run.out)
+    run.deliver_sheet(sheet)
 
 
 @command(commands, "calibrate scored.parquet --precision 0.95 --plot chart.png -o labeler.json", READING)
@@ -104,7 +119,7 @@ def calibrate(
         raise OptionError(f"{plot}: the file ending should say what to draw: .{', .'.join(CHARTS)}")
     if plot is not None and not (find_spec("altair") and find_spec("vl_convert")):
         raise OptionError("--plot needs Altair; install simsearch[plot]")
-    scored = run.read(file)
+    scored = run.read_sheet(file)
     options = given(precision=precision, max_missed=max_missed, confidence=confidence, start=start)
     options |= given(holdout=_holdout(run, holdout))
     run.check_not_an_input(out)

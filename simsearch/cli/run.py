@@ -21,6 +21,7 @@ from simsearch.cli.show import print_json_lines, print_table
 from simsearch.errors import DataError, OptionError, SchemaError, SimsearchError, require_columns
 from simsearch.tables.columns import find_column
 from simsearch.tables.read import open_path
+from simsearch.tables.sheets import ENCODING, write_sheet
 from simsearch.tables.source import Source
 from simsearch.tables.write import check_destination, check_output, write
 
@@ -117,19 +118,23 @@ class Run:
             used = " + ".join(", ".join(dict.fromkeys(source.used)) for source in self.inputs if source.used)
             say(f"{rows_in}{self._outcome}, {remarks.undefined:,} undefined" + f" (using {used})" * bool(used))
 
-    def read(self, path: str) -> Source:
+    def read(self, path: str, **reading: Any) -> Source:
         if self.is_index(path):
             raise OptionError(f"{path} is an index, but a table is needed in that place")
         if path == "-":
             path = self._piped_in = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory()), "in.jsonl")
             with open(path, "wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-        source = open_path(path, **self._reading)
+        source = open_path(path, **self._reading | reading)
         source.name = "standard input" if path == self._piped_in else path
         if self.out is not None:
             source.check_output(self.out)
         self.inputs.append(source)
         return source
+
+    def read_sheet(self, path: str) -> Source:
+        """Read answers, of which only the ids, the codes and the labels matter."""
+        return self.read(path, encoding=self._reading.get("encoding", ENCODING))
 
     def batches(self, source: Source, doing: str) -> Iterator[tuple[pl.DataFrame, int]]:
         """Yield a source's batches, each with the number of its first row. A text file shows its own progress."""
@@ -197,6 +202,11 @@ class Run:
         for source in self.inputs:
             source.check_output(path)
 
+    def check_distinct(self, *paths: str | None) -> None:
+        targets = [Path(path).expanduser().resolve() for path in paths if path is not None]
+        if repeated := [target for target in targets if targets.count(target) > 1]:
+            raise OptionError(f"{repeated[0]} is named for two results, so one would be lost")
+
     def deliver(self, table: pl.DataFrame | Iterable[pl.DataFrame]) -> None:
         rows = 0
 
@@ -211,6 +221,12 @@ class Run:
         else:
             (print_json_lines if self._piped else print_table)(batches())
         self.finish(f"{counted(rows, 'row')} out")
+
+    def deliver_sheet(self, sheet: pl.DataFrame) -> None:
+        if self.out is None:
+            return self.deliver(sheet)
+        write_sheet(sheet, self.out)
+        self.finish(f"{counted(len(sheet), 'question')} out")
 
     def deliver_job(self, job: Callable[..., Any]) -> None:
         """Run one of the streaming functions, which writes to a path itself."""

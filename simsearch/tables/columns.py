@@ -40,6 +40,11 @@ def find_column(name: str, present: Collection[str]) -> str:
     return alike[0] if alike else name
 
 
+def named(name: str, present: Collection[str]) -> str | None:
+    """Like `find_column`, for a column that may be absent."""
+    return find_column(name, present) if _folded(str(name)) in map(_folded, present) else None
+
+
 def column(name: str) -> pl.Expr:
     """Like `pl.col`, which takes some names for patterns."""
     return pl.selectors.by_name(name).as_expr()

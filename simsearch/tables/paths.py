@@ -19,7 +19,9 @@ from simsearch.errors import OptionError, StorageError
 from simsearch.tables import store
 from simsearch.tables.store import PathLike, is_url
 
-Kind: TypeAlias = Literal["parquet", "ipc", "json", "csv", "tsv", "vec", "npy", "npz", "safetensors", "vecs", "bin"]
+Kind: TypeAlias = Literal[
+    "parquet", "ipc", "json", "csv", "tsv", "xlsx", "vec", "npy", "npz", "safetensors", "vecs", "bin"
+]
 
 KINDS: dict[str, Kind] = {
     **dict.fromkeys([".parquet", ".pq", ".parq"], "parquet"),
@@ -27,6 +29,7 @@ KINDS: dict[str, Kind] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
     ".vec": "vec",
     ".npy": "npy",
     ".npz": "npz",
@@ -74,7 +77,7 @@ def _is_parquet(file: str) -> bool:
 
 def _is_hidden(name: str) -> bool:
     """Writers leave markers under such names, and a stopped job leaves its parts."""
-    return (name.startswith((".", "_")) and "=" not in name) or name.endswith(".parts")
+    return (name.startswith((".", "_", "~$")) and "=" not in name) or name.endswith(".parts")
 
 
 def _by_number(path: str) -> list[str | tuple[int, str]]:

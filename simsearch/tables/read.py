@@ -19,6 +19,7 @@ from simsearch.tables.parsing import Packed, check_packed
 from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
 from simsearch.tables.source import Batches, Source
 from simsearch.tables.store import PathLike, is_url, reading
+from simsearch.tables.xlsx import open_xlsx
 
 BATCH_BYTES = 17 << 20  # just over the row groups that jobs write, which Polars then reads whole
 _STORES = ("s3://", "gs://", "gcs://", "abfs://", "abfss://", "hdfs://", "file://")  # which PyArrow can list
@@ -58,6 +59,8 @@ def _open_file(file: str, kind: Kind, encoding: str, skip_rows: int | None) -> B
         match kind:
             case "csv" | "tsv":
                 return open_delimited(file, "," if kind == "csv" else "\t", encoding, skip_rows)
+            case "xlsx":
+                return open_xlsx(file, skip_rows)
             case "vec":
                 return open_word_vectors(file, encoding)
             case "json":
@@ -104,7 +107,7 @@ def open_path(
     given = os.fspath(path)
     check_packed(packed)
     try:
-        "".encode(encoding)
+        "".encode(*encoding.split(":", 1))
     except LookupError:
         raise OptionError(Option("encoding"), f" {encoding!r} is not known; try utf-8, utf-16 or cp1252") from None
     if skip_rows is not None:
@@ -134,8 +137,8 @@ def scan(
 ) -> pl.LazyFrame:
     """Read a file, a folder or a glob as a lazy frame.
 
-    The file ending says what a file is: Parquet, Arrow IPC, JSON, CSV, TSV, or a matrix such as .npy or .fvecs, which
-    has the one column "vector". Every cell of a CSV file that is no vector stays text, as it was typed.
+    The file ending says what a file is: Parquet, Arrow IPC, JSON, CSV, TSV, .xlsx, or a matrix such as .npy or
+    .fvecs, which has the one column "vector". Every cell of CSV or .xlsx that is no vector is text, as it was typed.
 
     Args:
         path: A file, a folder or a glob. Parquet and Arrow IPC may also be named by a URL.

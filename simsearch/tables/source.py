@@ -22,9 +22,11 @@ from simsearch.tables.columns import (
     leaf_values,
     leaves,
     likeliest,
+    named,
 )
 from simsearch.tables.parsing import Packed, Parser, holds_vectors
 from simsearch.tables.paths import check_outside
+from simsearch.tables.sealed import SEALED, unseal
 from simsearch.tables.store import PathLike
 
 Conversion: TypeAlias = Callable[[pl.Series, int], pl.Series]  # takes a batch's column, and its first row's number
@@ -155,6 +157,9 @@ class Source:
         return name
 
     def numbers(self, name: str) -> str:
+        """An answer sheet has no column of scores, but holds them sealed."""
+        if (codes := named(SEALED, self.stored)) and not named(name, self._names(None)):
+            self.conversions[name] = codes, partial(unseal, name)
         self.used.append(name := self._from_text(name, cells.as_numbers))
         return name
 
@@ -164,7 +169,9 @@ class Source:
 
     def like(self, name: str, dtype: pl.DataType) -> str:
         """Name a column that is to meet one of this type. CSV has no types, and JSON none for dates, so they adapt."""
-        if dtype != pl.String and (self.kind in ("csv", "tsv") or (self.kind == "json" and dtype.is_temporal())):
+        if dtype != pl.String and (
+            self.kind in ("csv", "tsv", "xlsx") or (self.kind == "json" and dtype.is_temporal())
+        ):
             return self._from_text(name, partial(cells.as_type, dtype))
         return self.column(name)
 

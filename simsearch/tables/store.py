@@ -122,10 +122,11 @@ def _compression(file: str) -> str | None:
 
 @contextmanager
 def open_text(file: str, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """Open a text file, decompressed and without the byte-order mark."""
+    """Open a text file, decompressed and without the byte-order mark. "utf-8:replace" names an error handler too."""
+    encoding, _, errors = encoding.partition(":")
     encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     with pa.input_stream(file, compression=_compression(file)) as stream:
-        yield io.TextIOWrapper(stream, encoding, newline=newline)
+        yield io.TextIOWrapper(stream, encoding, errors or None, newline=newline)
 
 
 def line_blocks(file: str, encoding: str, characters: int, *, newline: str | None = None) -> Iterator[str]:

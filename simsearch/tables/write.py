@@ -20,8 +20,9 @@ from simsearch.tables.parsing import holds_vectors
 from simsearch.tables.paths import Kind, kind_of
 from simsearch.tables.source import lazy_batches
 from simsearch.tables.store import PathLike, is_url
+from simsearch.tables.xlsx import MOST_ROWS, require_openpyxl, write_xlsx
 
-_ENDINGS = [".parquet", ".pq", ".arrow", ".ipc", ".feather", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"]
+_ENDINGS = [".parquet", ".pq", ".arrow", ".ipc", ".feather", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx"]
 _SCRATCH_GROUP_BYTES = 16 << 20
 _GROUP_NUMBERS = 2 << 20
 _USUAL_WIDTH = 512
@@ -32,6 +33,10 @@ def check_output(path: PathLike) -> Kind:
     given, kind = os.fspath(path), kind_of(path)
     if kind is None or Path(given).suffix.lower() not in _ENDINGS:
         raise OptionError(f"{given}: the file ending should say what to write: {', '.join(_ENDINGS)}")
+    if kind == "xlsx":
+        require_openpyxl(path)
+        if is_url(path):
+            raise OptionError(f"{given}: .xlsx is written only to a disk")
     if not is_url(path):
         check_destination(path)
     return kind
@@ -82,7 +87,7 @@ def as_json_types(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(values for values in columns if values is not None)
 
 
-def _as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
+def as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
     """Spell vectors and other nested values as JSON, and durations as ISO 8601."""
     schema = frame.collect_schema()
 
@@ -110,7 +115,7 @@ def for_json(frame: pl.DataFrame) -> pl.DataFrame:
     return as_json_types(frame)
 
 
-def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
+def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind, bom: bool) -> None:
     target, schema = os.fspath(path), frame.collect_schema()
     if kind == "parquet":
         has_vectors = any(map(holds_vectors, schema.dtypes()))  # on which zstd takes twice as long, to save 8%
@@ -119,12 +124,16 @@ def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind) -> None:
         frame.sink_ipc(target, record_batch_size=_group_rows(schema), compat_level=pl.CompatLevel.oldest())
     elif kind == "json":
         frame.sink_ndjson(target)
+    elif kind == "xlsx":
+        write_xlsx(as_flat_types(frame).head(MOST_ROWS + 1).collect(), target)
     else:
         null = '""' if len(schema) == 1 else ""  # an empty line would not count as a row
-        _as_flat_types(frame).sink_csv(target, separator="," if kind == "csv" else "\t", null_value=null)
+        as_flat_types(frame).sink_csv(
+            target, separator="," if kind == "csv" else "\t", null_value=null, include_bom=bom
+        )
 
 
-def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -> None:
+def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind, bom: bool) -> None:
     """Make the batches on this thread, which sees Ctrl-C and has the caller's thread limit, while Polars writes."""
     first = next(batches, None)
     if first is None:
@@ -143,7 +152,7 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
                 return waiting.put(batch, timeout=0.05)
 
     with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(_sink, lazy_batches(first.schema, receive), path, kind)
+        writing = thread.submit(_sink, lazy_batches(first.schema, receive), path, kind, bom)
         try:
             for batch in chain([first], batches):
                 if batch.schema != first.schema:
@@ -159,20 +168,22 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind) -
             raise
 
 
-def write(batches: Iterable[pl.DataFrame], path: PathLike) -> None:
-    """Write one or more frames of one schema as Parquet, Arrow IPC, JSON Lines, CSV or TSV, by file ending.
+def write(batches: Iterable[pl.DataFrame], path: PathLike, *, bom: bool = False) -> None:
+    """Write one or more frames of one schema as Parquet, Arrow IPC, JSON Lines, CSV, TSV or .xlsx, by file ending.
 
     The file is written aside and renamed when complete, so `path` may be one of the inputs, and a failure leaves it as
-    it was.
+    it was. `bom` starts CSV and TSV with a byte-order mark.
     """
     kind = check_output(path)
     if kind == "json":
         batches = map(for_json, batches)
+    elif kind == "xlsx":
+        batches = map(as_json_types, batches)
     elif kind in ("csv", "tsv"):
         batches = without_formulas(map(as_json_types, batches), os.fspath(path))
     # An object store shows an upload only once it is complete.
     with nullcontext(path) if is_url(path) else replacing(path) as aside:
-        _sink_batches(iter(batches), aside, kind)
+        _sink_batches(iter(batches), aside, kind, bom)
 
 
 def write_scratch(frame: pl.DataFrame, path: str, group_bytes: int, *, statistics: bool = False) -> None:

@@ -34,7 +34,7 @@ BAD_FILES = {
         ("score pairs.csv --margin 1", "--margin does not apply"),
         ("score pairs.csv --mesure dot", "No such option: --mesure"),
         ("score pairs.csv --encoding klingon", "encoding 'klingon' is not known"),
-        ("score pairs.csv -o out.xlsx", "the file ending should say what to write"),
+        ("score pairs.csv -o out.docx", "the file ending should say what to write"),
         ("score pairs.csv -o no/out.csv", "no/out.csv: The folder does not exist"),
         ("score ragged.csv --b [1,2] -o out.csv", "row 1"),
         ("pairs pairs.csv -k 1", "several columns hold vectors: 'a', 'b'; choose with --on"),

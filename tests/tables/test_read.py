@@ -384,7 +384,7 @@ def test_paths_that_name_no_table(tmp_path):
     with pytest.raises(ss.OptionError, match="holds no tables"):
         ss.scan(tmp_path)
     with pytest.raises(ss.OptionError, match=r"known endings are \.parquet"):
-        read(tmp_path, "", "a.xlsx")
+        read(tmp_path, "", "a.docx")
 
 
 def test_json_lines_never_round_an_integer(tmp_path):

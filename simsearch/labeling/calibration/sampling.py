@@ -51,9 +51,7 @@ def _without(candidates: pl.LazyFrame, earlier: pl.LazyFrame) -> pl.LazyFrame:
     """Drop the candidates that are in an earlier draw, which may have come back from a spreadsheet as text."""
     earlier_names = earlier.collect_schema().names()
     keys = {
-        name: pl.String() if dtype in (pl.Categorical, pl.Enum) else dtype
-        for name, dtype in candidates.collect_schema().items()
-        if name in earlier_names and name not in _CHANGING_COLUMNS and _can_identify(dtype)
+        name: dtype for name, dtype in identifying_columns(candidates.collect_schema()).items() if name in earlier_names
     }
     if not keys:
         raise SchemaError(Option("exclude"), " shares no id or text column with the candidates; keep the ids in both")
@@ -69,8 +67,14 @@ def _without(candidates: pl.LazyFrame, earlier: pl.LazyFrame) -> pl.LazyFrame:
     return candidates.filter(~was_drawn)
 
 
-def _can_identify(dtype: pl.DataType) -> bool:
-    return dtype.is_integer() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Binary)
+def identifying_columns(schema: pl.Schema) -> dict[str, pl.DataType]:
+    """Return the columns that tell pairs apart, each with the type to compare it in."""
+    return {
+        name: pl.String() if dtype in (pl.Categorical, pl.Enum) else dtype
+        for name, dtype in schema.items()
+        if name not in _CHANGING_COLUMNS
+        and (dtype.is_integer() or dtype in (pl.String, pl.Categorical, pl.Enum, pl.Binary))
+    }
 
 
 def sample_pairs(

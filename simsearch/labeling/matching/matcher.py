@@ -1,5 +1,6 @@
 """`Matcher`: match records from a few answers."""
 
+import copy
 import logging
 import threading
 from typing import Any
@@ -295,6 +296,29 @@ class Matcher:
         model_file.write(
             path, model_file.Saved(self._settings, comparison.learned, comparison.names, self._outcome.belief)
         )
+
+    def review(self, answers: PathLike, *, audit: int = 150, port: int = 0) -> "Matcher":
+        """Serve a page on which a person answers the questions, and print its address. It needs the `review` extra.
+
+        It returns when they choose Finish, or on Ctrl-C. The matcher then knows all the answers in the file.
+
+        Args:
+            answers: The sheet that each answer is saved to at once, such as "answers.csv". If it exists, the review
+                goes on from its answers.
+            audit: How many matches the page's audit checks.
+            port: The port on 127.0.0.1. The default takes any free one.
+
+        Returns:
+            The matcher itself.
+
+        Examples:
+            >>> names = pl.DataFrame({"name": ["Ada Lovelace", "Alan Turing", "Lovelace, Ada", "Grace Hopper"]})
+            >>> matches = Matcher(names, on="name").review(answers="answers.csv").matches()  # doctest: +SKIP
+            Open http://127.0.0.1:...
+        """
+        from simsearch.labeling.matching.reviewing import review
+
+        return self.learn(review(lambda given: copy.copy(self).learn(given), self._records, answers, audit, port))
 
 
 def _certified_log_odds(outcome: Outcome, precision: float) -> float:

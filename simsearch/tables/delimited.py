@@ -3,7 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain, islice
 
 import polars as pl
 import pyarrow as pa
@@ -18,6 +20,7 @@ from simsearch.tables.dialect import SAY_SKIP_ROWS, Dialect, find_dialect, row_b
 from simsearch.tables.exported import excerpt, is_number
 from simsearch.tables.source import Batches
 
+_BLOCKS_IN_A_BATCH = 8
 _log = logging.getLogger("simsearch")
 
 
@@ -81,6 +84,15 @@ def _rows(dialect: Dialect, *, has_header: bool, numbered: bool) -> Iterator[pl.
             yield rows if keeps_empty and not is_single else rows.filter(filled)
 
 
+def _ahead(blocks: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Read the next few blocks while the caller works on these."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(list, islice(blocks, _BLOCKS_IN_A_BATCH))
+        while some := coming.result():
+            coming = thread.submit(list, islice(blocks, _BLOCKS_IN_A_BATCH))
+            yield pl.concat(some)
+
+
 def _without_padding(dialect: Dialect, rows: pl.DataFrame, names: Sequence[str]) -> Iterator[tuple[str, pl.Series]]:
     for place, (name, cells) in enumerate(zip(names, rows, strict=True), 1):
         if name or place == 1:  # pandas and R leave their index unnamed
@@ -123,7 +135,8 @@ def _open_named(dialect: Dialect) -> Batches:
         return _unmarked(cells) if has_marks and is_marked(cells.name) else cells
 
     def read(numbered: bool) -> Iterator[pl.DataFrame]:
-        for rows in _rows(dialect, has_header=True, numbered=numbered):
+        blocks = _rows(dialect, has_header=True, numbered=numbered)
+        for rows in chain(islice(blocks, 1), _ahead(blocks)):  # the first comes alone, for those who only sample
             yield frame_of(restored(cells).alias(name) for name, cells in _without_padding(dialect, rows, names))
 
     return Batches(pl.Schema({name: pl.String for place, name in enumerate(names) if name or not place}), read)

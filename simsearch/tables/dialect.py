@@ -16,7 +16,7 @@ SAY_SKIP_ROWS = "say with ", Option("skip_rows"), " how many lines lie above the
 _SEPARATORS = "\t;,|"  # the first that fits wins
 _HEAD_CHARACTERS = 130_000  # under the csv module's limit for a cell
 _MOST_TITLES = 100
-_BLOCK_CHARACTERS = 2 << 20
+_BLOCK_CHARACTERS = 1 << 20
 
 
 class Dialect(NamedTuple):

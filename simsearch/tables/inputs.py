@@ -80,9 +80,13 @@ def _open(data: Any, name: str) -> Source | ArrowVectors | ArrayVectors:
     if is_arrow(data):
         try:
             data = as_chunked(data)
-        except (pa.ArrowException, OverflowError) as error:  # such as a pandas column of both numbers and text
+        except (
+            pa.ArrowException,
+            ValueError,
+            OverflowError,
+        ) as error:  # such as a pandas column of both numbers and text
             raise SchemaError(
-                f"each column of {name} should have one type: {'; '.join(map(str, error.args))}"
+                f"each column of {name} should have one type and its own name: {'; '.join(map(str, error.args))}"
             ) from None
         if pa.types.is_struct(data.type):
             return Source(FrameTable(pl.DataFrame(pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False))))

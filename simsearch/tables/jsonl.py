@@ -53,6 +53,8 @@ def _rows_under_a_key(file: str, document: dict[str, Any]) -> list[Any]:
         return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
     if len(tables) > 1 and len(tables) == len(arrays):
         raise SchemaError(f"{file} has arrays under {tables[0]!r} and {tables[1]!r}; save the one with the rows alone")
+    if any("0" in value for value in (document, *arrays.values()) if isinstance(value, dict)):
+        raise SchemaError(f"{file} keys its rows by number, as pandas does; save it with orient='records'")
     return [document]
 
 
@@ -112,7 +114,7 @@ def _floats(values: pl.Series) -> Iterator[pl.Series]:
 
 def _require_unrounded(file: str, block: str, frame: pl.DataFrame) -> None:
     """One fraction makes a key's values floats, which cannot hold every large integer, such as an id."""
-    for values in frame:
+    for values in frame if len(frame) else ():
         large = {number for floats in _floats(values) for number in floats.filter(floats.abs() >= _EXACT_FLOATS)}
         for record in map(json.loads, filter(str.strip, block.split("\n"))) if large else ():
             integers: list[str] = []
@@ -133,7 +135,8 @@ def _read_block(file: str, schema: pl.Schema | None, numbered_block: tuple[int, 
 
     start, block = numbered_block
     try:
-        frame = read(_as_strict_json(file, start, block) if _HALF_A_CHARACTER.search(block) else block.encode())
+        is_suspect = "\\" in block and _HALF_A_CHARACTER.search(block)
+        frame = read(_as_strict_json(file, start, block) if is_suspect else block.encode())
     except pl.exceptions.PolarsError:
         frame = read(_as_strict_json(file, start, block))
     _require_unrounded(file, block, frame)

@@ -19,6 +19,7 @@ def check_ids(ids: pl.Series) -> None:
     name, ids = ids.name, ids.alias("id")  # Polars reads some names as patterns
     if ids.dtype == pl.Object:
         raise SchemaError(f"column {name!r} should hold ids; found Python objects")
+    ids = ids.fill_nan(None) if ids.dtype.is_float() else ids
     if ids.has_nulls():
         raise DataError(f"column {name!r} should hold an id in every row; found null at row {ids.is_null().arg_max()}")
     if len(ids) > 1 and ids.n_unique() < len(ids):

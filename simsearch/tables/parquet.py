@@ -173,13 +173,13 @@ class _Footer(NamedTuple):
     decoded_bytes: int
 
 
-def _pandas_counter(schema: pa.Schema, rows: int) -> tuple[str, int, int] | None:
+def pandas_counter(schema: pa.Schema, count_rows: Callable[[], int]) -> tuple[str, int, int] | None:
     """pandas stores a named range as three numbers. They are stale if another tool has since changed the rows."""
     for index in (schema.pandas_metadata or {}).get("index_columns", []):
         is_named_range = (
             isinstance(index, dict) and isinstance(index["name"], str) and index["name"] not in schema.names
         )
-        if is_named_range and len(range(index["start"], index["stop"], index["step"])) == rows:
+        if is_named_range and len(range(index["start"], index["stop"], index["step"])) == count_rows():
             return index["name"], index["start"], index["step"]
     return None
 
@@ -198,7 +198,7 @@ def _footer(path: str) -> _Footer:
         needs_pyarrow = is_url(path) or not types.isdisjoint(_MISREAD_BY_POLARS)
         schema = pl.DataFrame(arrow.empty_table()).schema if needs_pyarrow else _scan(path).collect_schema()
     uuids = tuple(column.path for column in columns if column.logical_type.type == "UUID" and column.path in schema)
-    counter = _pandas_counter(arrow, footer.num_rows)
+    counter = pandas_counter(arrow, lambda: footer.num_rows)
     schema = pl.Schema(schema | dict.fromkeys(uuids, pl.String) | ({counter[0]: pl.Int64} if counter else {}))
     groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
     chunks = (group.column(number) for group in groups for number in range(group.num_columns))

@@ -29,7 +29,7 @@ PACKINGS = get_args(Packed)
 PACKED_CHOICES = Option("packed="), f" ({', '.join(PACKINGS[:-1])} or {PACKINGS[-1]})"
 
 MOST_CELL_BYTES = 4 << 20
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 1 << 20
 _TEXTS = (pl.String, pl.Categorical, pl.Enum, pl.Null, pl.List(pl.String))
 
 

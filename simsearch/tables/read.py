@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -14,7 +15,7 @@ from simsearch.tables.blocks import Table, column_list, frame_of
 from simsearch.tables.delimited import open_delimited, open_word_vectors
 from simsearch.tables.jsonl import open_json
 from simsearch.tables.keys import widen, widened
-from simsearch.tables.parquet import ParquetTable, uuid_text
+from simsearch.tables.parquet import ParquetTable, pandas_counter, uuid_text
 from simsearch.tables.parsing import Packed, check_packed
 from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
 from simsearch.tables.source import Batches, Source
@@ -38,17 +39,26 @@ def _open_ipc(file: str) -> Batches:
             batches.schema, map(batches.get_batch, range(batches.num_record_batches))
         )
 
-    def as_frame(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
-        columns = zip(pl.DataFrame(batch), batch.schema.types, strict=True)
-        return frame_of(uuid_text(column) if dtype == pa.uuid() else column for column, dtype in columns)
+    def as_frame(batch: pa.RecordBatch | pa.Table, first_row: int) -> pl.DataFrame:
+        typed = zip(pl.DataFrame(batch), batch.schema.types, strict=True)
+        columns = [uuid_text(column) if dtype == pa.uuid() else column for column, dtype in typed]
+        if counter is not None:
+            name, start, step = counter
+            columns.append(pl.Series(name, start + step * (first_row + np.arange(len(batch)))))
+        return frame_of(columns)
 
     def read(_numbered: bool) -> Iterator[pl.DataFrame]:
+        first_row = 0
         with reading(file, "Arrow IPC"), pa.OSFile(file) as source:
-            yield from map(as_frame, reader(source))
+            for batch in reader(source):
+                yield as_frame(batch, first_row)
+                first_row += len(batch)
 
     try:
         with pa.OSFile(file) as source:
-            return Batches(as_frame(reader(source).schema.empty_table()).schema, read)
+            batches = reader(source)
+            counter = pandas_counter(batches.schema, lambda: sum(map(len, batches)))
+        return Batches(as_frame(batches.schema.empty_table(), 0).schema, read)
     except pa.ArrowNotImplementedError:  # such as Polars' Int128
         query = pl.scan_ipc(file, glob=False)
         return Batches(query.collect_schema(), lambda _numbered: iter(query.collect_batches()))

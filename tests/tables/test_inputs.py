@@ -138,6 +138,7 @@ def test_integers_are_never_taken_while_another_column_could_be_the_vectors(othe
         (("a.npz", lambda name: np.savez(name, train=MATRIX, test=MATRIX[:1])), r"'train' \(3, 2\), 'test'"),
         (("a.json", json.dumps({"train": ROWS, "test": ROWS})), "'train' and 'test'"),
         (("a.json", json.dumps(ROWS)[:-5]), "damaged"),
+        (("a.json", json.dumps({"emb": {"0": [0.5], "1": [0.5]}})), "orient='records'"),
         (("a.fbin", FILES["a.fbin"][:-1]), "cut short"),
         (("a.csv", "0,1\n0.5,0.5\n"), "either a vector or a header"),
         (("a.jsonl", '{"a": {"n": 0.5}}\n{"a": {"n": 9007199254740993}}'), "9007199254740993"),
@@ -226,7 +227,12 @@ def test_parquet_types_that_polars_lacks(memory):
     assert ss.dedupe("b.parquet", threshold=0.9, memory=memory).row(0)[:2] == (str(ids[1]), '{"a":1}')
     with pa.ipc.new_file("a.arrow", table.schema) as file:
         file.write_table(table)
-    assert ss.scan("a.arrow").collect()["id"].to_list() == list(map(str, ids))
+    assert ss.scan("a.arrow").collect().rows() == expected
+
+
+def test_nan_is_no_id():
+    with pytest.raises(ss.DataError, match="an id in every row"):
+        paired(TABLE.with_columns(id=pl.Series([1, math.nan, 2], dtype=pl.Float64)), id="id")
 
 
 def test_an_infinity_is_not_written_as_null():

@@ -212,7 +212,8 @@ class CellChooser:
         ((_part, hits),) = search.run([(InMemory(queries, numbers), search.parts)], exact, ResultLimit(None), "sample")
         counts = np.bincount(hits.query, minlength=len(queries))
         hits = hits.take(np.lexsort((np.random.default_rng(0).random(len(hits.row)), hits.query)))
-        hits = hits.take(hits.ranks() <= _HITS_PER_QUERY)
+        is_rare = wanted.threshold is not None and np.count_nonzero(counts) < 1 / (1 - self._recall)
+        hits = hits.take(hits.ranks() <= (0 if is_rare else _HITS_PER_QUERY))  # so few are not worth reading
         unit, partners = cells.directions(queries.rows), np.empty((len(hits.row), training.width), np.float32)
         for places, rows, own in search.corpus.visit(search.job, hits.row, search.comparison, 1 - search.operand):
             partners[places] = cells.directions(rows).matrix[own]

@@ -185,10 +185,10 @@ class Trilinear(Learned):
         of_x, of_y, of_both = self._thirds
 
         def first(x: Array) -> Array:
-            return np.column_stack([x * of_both + of_y, (x * of_x).sum(axis=1)])
+            return np.column_stack([x * of_both + of_y, 4 * (x * of_x).sum(axis=1)])
 
         def second(y: Array) -> Array:
-            return np.column_stack([y, np.ones(len(y), y.dtype)])
+            return np.column_stack([y, np.full(len(y), 0.25, np.float32)])  # a 1 would dwarf the other elements
 
         return activated_product(first, second, self.activation, self.bias)
 

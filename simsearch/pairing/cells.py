@@ -27,11 +27,10 @@ from simsearch.search.run import search as search_rows
 _SAMPLED_PER_CELL, _SAMPLE_QUERIES = 32, 2_000
 _THRESHOLD_DEPTH, _HITS_PER_QUERY = 64, 10  # matches looked for under a threshold alone; and kept as evidence
 _VISIT_CAPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-_STANDARD_ERRORS = 2.5
 _HITS_PER_STRATUM, _MOST_STRATA = 1_000, 8
 
 # Rough costs, in comparisons of one query with one row. They only choose between exact and partitioned work.
-_SPILL_COST, _VISIT_COST, _SET_UP_COST = 3_000, 100, 100_000_000
+_SPILL_COST, _VISIT_COST, _SET_UP_COST = 3_000, 300, 100_000_000
 _ROWS_PER_BUCKET = 125_000  # as under the default memory, since the choice must not depend on the actual one
 _PRUNED_SHARE, _UNSCREENED_COST = 0.5, 30  # an exact search under a threshold skips work; a plain measure costs more
 _LOADING_SHARE = 0.02  # of an exact search: reading its blocks, which `by` does not save
@@ -80,13 +79,13 @@ class _Evidence(NamedTuple):
         return np.bincount(self.query, self.weight * is_found)[matches > 0] / matches[matches > 0], matches[matches > 0]
 
 
-def _surely_reached(recalls: Array, matches: Array) -> float:
+def _surely_reached(recalls: Array, matches: Array, standard_errors: float) -> float:
     """Return a recall that the whole job is very likely to reach, by the row and by the pair."""
     recalls, matches = np.append(recalls, 0.0), np.append(matches, matches.mean())  # one imagined miss, against luck
     bounds = []
     for weights in (np.full(len(recalls), 1 / len(recalls)), matches / matches.sum()):
         mean = weights @ recalls
-        bounds.append(mean - _STANDARD_ERRORS * math.sqrt(np.square(weights * (recalls - mean)).sum()))
+        bounds.append(mean - standard_errors * math.sqrt(np.square(weights * (recalls - mean)).sum()))
     return float(min(bounds))
 
 
@@ -111,7 +110,7 @@ class CellChooser:
         self._pair_cost = _UNSCREENED_COST if search.comparison.metric is None else 1.0
         # Assigning rows costs more with more cells, and searching within them less.
         balance = 2 * self._query_count * self._row_count / max(1, self._query_count + self._row_count)
-        self._cell_count = max(2, round((1 if wanted.threshold is not None else 2) * math.sqrt(balance)))
+        self._cell_count = max(2, round((1 if wanted.threshold is not None else 1.5) * math.sqrt(balance)))
         self._sample_size = max(_SAMPLE_QUERIES, min(10 * _SAMPLE_QUERIES, round(50 / (1 - recall))))
 
     def _saving(self, visits: float, rows_met: float, key_share: float = 1.0) -> float:
@@ -170,17 +169,16 @@ class CellChooser:
         gaps, evidence = cosines[:, :1] - cosines, self._evidence(cells, training, numbers, queries, nearest, cosines)
         if not len(evidence.query):
             return None
-        # The recall must hold along the table, and among the queries that lie far from every centroid.
+        # The recall must hold along the table too, and among the queries that lie far from every centroid. The worst of
+        # several such strata needs less of a margin than the whole does.
         measured, count = np.unique(evidence.query), min(_MOST_STRATA, max(1, len(evidence.query) // _HITS_PER_STRATUM))
-        strata = [
-            np.arange(len(measured)),
-            *np.array_split(np.arange(len(measured)), count),
-            *np.array_split(np.argsort(cosines[measured, 0]), count),
-        ]
+        in_order, by_nearness = np.arange(len(measured)), np.argsort(cosines[measured, 0])
+        strata = [(in_order, 2.5), *((own, 1.0) for own in np.array_split(in_order, count))]
+        strata += [(own, 0.0) for own in np.array_split(by_nearness, 1 + count // 4)]
 
         def is_enough(cap: int, margin: float) -> bool:
             recalls, matches = evidence.recalls(cap, margin)
-            return all(_surely_reached(recalls[own], matches[own]) >= self._recall for own in strata)
+            return all(_surely_reached(recalls[own], matches[own], errors) >= self._recall for own, errors in strata)
 
         options = []
         margins = np.unique(np.append(evidence.gap[np.isfinite(evidence.gap)], 0))
@@ -189,7 +187,12 @@ class CellChooser:
             is_visited = (gaps[:, :cap] <= margin) & (nearest[:, :cap] >= 0)
             visits, rows_met = is_visited.sum() / len(gaps), sizes[nearest[:, :cap][is_visited]].sum() / len(gaps)
             options.append(
-                (self._saving(visits, rows_met, key_share) - self._query_count * cap * _VISIT_COST, cap, margin, visits)
+                (
+                    self._saving(visits, rows_met, key_share) - self._query_count * (cap - visits) * _VISIT_COST,
+                    cap,
+                    margin,
+                    visits,
+                )
             )
         if not options or max(options)[0] <= 0:
             return None

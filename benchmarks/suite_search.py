@@ -1,5 +1,6 @@
 """Exact search beside FAISS's `IndexFlatIP`, as installed and with its best BLAS kernel."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -104,7 +105,7 @@ def our_upkeep(work):
     changes = changed_rows(len(corpus))
     return {
         "build": lambda: ss.Index.build(frame, id="id"),
-        "save": lambda: index.save(path) or index,
+        "save": lambda: shutil.rmtree(path) or index.save(path) or index,  # or it would have nothing to write
         "load": lambda: ss.Index.load(path),
         REPLACE: lambda: [index.upsert(frame[rows]) for rows in islice(changes, 100)] and index,
     }[work]

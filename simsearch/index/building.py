@@ -2,7 +2,9 @@
 
 import copy
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -26,6 +28,8 @@ from simsearch.tables.source import Source
 from simsearch.tables.store import PathLike
 
 _BATCH_SHARE = 16  # of the memory budget; decoding a batch takes several times its size
+_MORSEL_ROWS = 2048
+_starting_a_query = threading.RLock()  # or one build could restore the setting that another made
 
 
 def table_with_ids(given: Input, id: str | None, first_row_number: int) -> pl.DataFrame:
@@ -68,6 +72,13 @@ def in_memory(given: Input, id: str | None, settings: Settings) -> Snapshot:
     return Snapshot(settings, (segment,), (0,), len(rows))
 
 
+@contextmanager
+def _small_morsels() -> Iterator[None]:
+    """A Polars query queues dozens of morsels, of 100,000 rows each by default. It reads their size as it starts."""
+    with _starting_a_query, pl.Config(streaming_chunk_size=_MORSEL_ROWS):
+        yield
+
+
 class Stream:
     """A table that is read once, a batch at a time. Its columns are chosen before anything is written."""
 
@@ -80,9 +91,10 @@ class Stream:
             if isinstance(source.origin, ParquetTable):
                 source.origin = copy.copy(source.origin)
                 source.origin.visit_bytes = min(source.origin.visit_bytes, self._batch_bytes)
-            on, self.id, self._total = source.vectors(on), source.ids(id), source.rows
-            self._batches: Iterator[Input] = (read_input(batch, on, name="the vectors") for batch in source.batches())
-            self.first = next(self._batches)
+            with _small_morsels() if isinstance(source.origin, pl.LazyFrame) else nullcontext():
+                on, self.id, self._total = source.vectors(on), source.ids(id), source.rows
+                self._batches: Iterator[Input] = (read_input(each, on, name="the vectors") for each in source.batches())
+                self.first = next(self._batches)
         else:  # it is in memory already
             self.first, self._batches = read_input(data, on, name="the vectors"), iter(())
             self._total = self.first.vectors.rows
@@ -125,6 +137,8 @@ def into_folder(stream: Stream, settings: Settings, out: PathLike) -> tuple[Snap
             _check_many_ids(table.to_series())
         report_undefined_rows(stream.first, rows)
         segment = new_segment(settings, rows, table)
+        if segment.lists is None:
+            segment.corpus.prepare(leading=True)  # or each process that serves the index would make them
         entry = segment_files.finish_segment(folder, vectors, stream.column_files, rows, segment)
         files.publish(folder, settings, [entry | {"removed": None}], len(rows), files.History())
         del table, segment  # or their memory would be needed twice

@@ -54,7 +54,8 @@ class Segment:
         if self.lists is not None:
             return ListedCorpus(self.rows, self.lists)
         corpus = Corpus(self.rows)
-        corpus.prepare()
+        if not corpus.adopt_codes(dict(self._codes)):
+            corpus.prepare()
         return corpus
 
     @cached_property
@@ -63,7 +64,7 @@ class Segment:
 
     def search_arrays(self) -> dict[str, Arrays]:
         """Return the `lists` and `codes` to make this segment again with."""
-        return {"lists": dict(self._lists), "codes": {}}
+        return {"lists": dict(self._lists), "codes": {} if self._lists else self.corpus.export_codes()}
 
     def keeping(self, live: Array, rows: Rows) -> "Segment":
         """Return a segment that answers as the live rows of this one do. `rows` is a copy of those."""
@@ -72,7 +73,7 @@ class Segment:
 
     def verify(self) -> None:
         """Read whatever is mapped, which checks it."""
-        dict(self._lists), dict(self._codes), self.rows.matrix
+        _ = dict(self._lists), dict(self._codes), self.rows.matrix
 
     def __len__(self) -> int:
         return len(self.removed_in)

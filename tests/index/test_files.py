@@ -73,22 +73,20 @@ def test_a_save_replaces_nothing_but_an_index(tmp_path, saved):
         ss.Index.load(tmp_path / "missing")
 
 
-# Forks a saver for each n, which dies at the n-th line that it runs of the saving code. A fork cannot run Polars.
-KILL_AT_EVERY_LINE = """
+# Forks a saver for each n, which dies as it opens, renames or deletes its n-th file. A fork cannot run Polars.
+KILL_AT_EVERY_STEP = """
 import os, pathlib, shutil, signal, sys
 import numpy as np, simsearch as ss
 from simsearch.index import files, segment_files
 
 def save_until(count, path):
-    def trace(frame, event, _):
+    def watch(event, _):
         nonlocal count
-        if not frame.f_code.co_filename.endswith(("files.py", "atomic.py")):
-            return None
-        count -= 1
+        count -= event in ("open", "os.rename", "os.remove")
         if count == 0:
+            count = -1
             os.kill(os.getpid(), signal.SIGKILL)
-        return trace
-    sys.settrace(trace)
+    sys.addaudithook(watch)
     new.save(path)
     os._exit(0)
 
@@ -99,9 +97,9 @@ class Table:
 new.snapshot.segments[0].table, as_arrow = Table(), segment_files.as_arrow
 segment_files.as_arrow = lambda table: content if isinstance(table, Table) else as_arrow(table)
 path, first_save = pathlib.Path(sys.argv[1]), sys.argv[2] == "first"
-for count in range(1, 2000, 5):
+for count in range(1, 200):
     old.save(path)
-    assert len(list(path.glob("*.faiss"))) == 1
+    assert len(os.listdir(path)) == 5  # nothing is left of the killed save
     if first_save:
         shutil.rmtree(path)
     if not (child := os.fork()):
@@ -117,13 +115,13 @@ for count in range(1, 2000, 5):
 @pytest.mark.parametrize(("which", "before"), [("first", "0"), ("later", "2")])
 def test_a_kill_at_any_moment_leaves_the_old_index_or_the_new(tmp_path, which, before):
     done = subprocess.run(
-        [sys.executable, "-c", KILL_AT_EVERY_LINE, tmp_path / "index", which], capture_output=True, text=True
+        [sys.executable, "-c", KILL_AT_EVERY_STEP, tmp_path / "index", which], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     lengths = done.stdout.split()
     assert lengths == sorted(lengths)
     assert set(lengths) == {before, "3"}
-    assert len(lengths) > 30
+    assert len(lengths) > 15
 
 
 @posix_only

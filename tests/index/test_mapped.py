@@ -13,6 +13,7 @@ import pytest
 
 import simsearch as ss
 from simsearch.index import flat, mapped
+from simsearch.kernels.cpu import instruction_set
 from tests.search.reference import ENGINES, clustered
 
 ROWS, WIDTH, BROKEN = 21_000, 128, 12_345
@@ -76,10 +77,13 @@ def test_loading_into_memory_names_the_damaged_file(broken):
         ss.Index.load(broken)
 
 
+@pytest.mark.skipif(instruction_set() is None, reason="FAISS's own search reads every row")
 def test_only_the_rows_that_are_needed_are_read(broken, whole):
     index, sound = ss.Index.load(broken, mmap=True), ss.Index.load(whole)
     assert index.to_frame(vectors=False).equals(FRAME.drop("emb"))
     assert index.get([7, 3, 7]).equals(sound.get([7, 3, 7]))
+    assert index.search(FRAME[7]).equals(sound.search(FRAME[7]))
+    assert index.search(FRAME[:20], k=1).equals(sound.search(FRAME[:20], k=1))
     assert index.remove(where=pl.col("sku") == 5) == sound.remove(5) == 1
 
 
@@ -104,6 +108,23 @@ def peak_bytes(call):
 def test_reading_a_row_does_not_copy_the_others(whole):
     index = ss.Index.load(whole, mmap=True)
     assert peak_bytes(lambda: (index.get([7]), index.search_ids([7]))) < ROWS * WIDTH * 4 / 10
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_loaded_index_searches_with_its_saved_codes(whole, mmap, monkeypatch):
+    monkeypatch.setattr("simsearch.search.corpus.code", None)
+    index = ss.Index.load(whole, mmap=mmap)
+    assert [index.search(FRAME[row], k=1)["id"].item() for row in range(10)] == list(range(10))
+    (segment,) = index.snapshot.segments
+    assert segment.lists is not None or segment.corpus.has_codes == (instruction_set() is not None)
+
+
+def test_a_mapped_index_with_lists_holds_a_tenth_of_its_vectors(tmp_path):
+    frame = pl.DataFrame({"sku": range(40_000), "emb": clustered(40_000, 384)})
+    index = ss.Index.build(frame, id="sku", recall=0.9, out=tmp_path)
+    index.remove(0)
+    assert "inverted lists" in repr(index)
+    assert index.nbytes < 40_000 * 384 * 4 / 10
 
 
 def test_a_large_merge_of_mapped_rows_stays_in_a_file(whole, tmp_path, monkeypatch):

@@ -82,6 +82,11 @@ def checkpoint() -> None:
         raise CancelledError
 
 
+def _unless_abandoned(work: Callable[[Item], Result], task: Item) -> Result:
+    checkpoint()
+    return work(task)
+
+
 def run(work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
     """Return `[work(task) for task in tasks]`, shared between the calling thread and the pool.
 
@@ -90,7 +95,7 @@ def run(work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
     """
     helper_count = min(thread_count(), len(tasks)) - 1
     if helper_count < 1:
-        return [work(task) for task in tasks]
+        return [_unless_abandoned(work, task) for task in tasks]
 
     results: dict[int, Result] = {}
     failures: dict[int, BaseException] = {}
@@ -105,8 +110,7 @@ def run(work: Callable[[Item], Result], tasks: Sequence[Item]) -> list[Result]:
         try:
             for number, task in numbered:
                 try:
-                    checkpoint()
-                    results[number] = work(task)
+                    results[number] = _unless_abandoned(work, task)
                 except Exception as error:
                     failures[number] = error
                     return

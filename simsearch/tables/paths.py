@@ -48,6 +48,7 @@ _MANAGED = {
     "_spark_metadata": ("the output of a Spark stream", "Spark"),
     "metadata/*.metadata.json": ("an Iceberg table", "pl.scan_iceberg"),
     "snapshot/snapshot-*": ("a Paimon table", "Paimon's own reader"),
+    "simsearch-index.json": ("an index", "ss.Index.load(path).to_frame()"),
     "_versions/*.manifest": ("a Lance dataset", "lance.dataset"),
 }
 _MANAGED_FILES = {"*/ducklake-*.parquet": "DuckLake", "*/delete_delta_[0-9]*/*": "Hive"}

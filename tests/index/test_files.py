@@ -59,6 +59,11 @@ def test_a_newer_or_edited_manifest_is_refused(saved, edit, message):
         ss.Index.load(saved)
 
 
+def test_an_index_is_not_read_as_a_folder_of_tables(saved):
+    with pytest.raises(ss.SimsearchError, match=r"an index.*Index\.load"):
+        ss.scan(saved)  # which would bring back removed rows
+
+
 def test_a_save_replaces_nothing_but_an_index(tmp_path, saved):
     (tmp_path / "notes.txt").write_text("mine")
     for path in (tmp_path, tmp_path / "notes.txt"):

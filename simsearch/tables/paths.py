@@ -48,7 +48,6 @@ _MANAGED = {
     "_spark_metadata": ("the output of a Spark stream", "Spark"),
     "metadata/*.metadata.json": ("an Iceberg table", "pl.scan_iceberg"),
     "snapshot/snapshot-*": ("a Paimon table", "Paimon's own reader"),
-    "simsearch-index.json": ("an index", "ss.Index.load(path).to_frame()"),
     "_versions/*.manifest": ("a Lance dataset", "lance.dataset"),
 }
 _MANAGED_FILES = {"*/ducklake-*.parquet": "DuckLake", "*/delete_delta_[0-9]*/*": "Hive"}
@@ -138,6 +137,8 @@ def _refuse_managed(given: str, files: Sequence[str]) -> None:
         for marker, (what, reader) in _MANAGED.items():
             if _has(folder, marker):
                 raise StorageError(f"{given} is in {what}, whose files may hold deleted rows; read it with {reader}")
+    if any(store.info(f"{folder}/simsearch-index.json").is_file for folder in nearest):
+        raise StorageError(f"{given} is in an index, whose files may hold removed rows; read it with Index.load")
     for pattern, owner in _MANAGED_FILES.items():
         if any(fnmatchcase(file, pattern) for file in files):
             raise StorageError(

@@ -57,6 +57,8 @@ def read_queries(
 def as_ids(ids: Ids) -> pl.Series:
     if isinstance(ids, pl.Series):
         return ids
+    if isinstance(ids, pl.Expr):
+        raise OptionError("expected ids; found an expression. Give a filter as ", Option("where="))
     many: Any = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes | dict) else [ids]
     try:
         return pl.Series("id", list(many) if isinstance(many, set | frozenset) else many)
@@ -122,7 +124,7 @@ def hits_frame(snapshot: Snapshot, hits: Hits, columns: Columns | None) -> pl.Da
     if columns is None:
         return frame
     kept = _kept_columns(snapshot, columns, _positions(hits))
-    return frame.hstack(kept) if all(len(column) == len(frame) for column in kept) else frame.with_columns(kept)
+    return frame.hstack([column.new_from_index(0, len(frame)) if len(column) == 1 else column for column in kept])
 
 
 def _positions(hits: Hits) -> pl.Series:

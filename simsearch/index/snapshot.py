@@ -235,7 +235,7 @@ class Snapshot:
     ) -> Hits:
         """Search every segment. `allowed`, `skip`, `documents` and the hits' rows are by position."""
         run.check_options(k, threshold, queries.metric, engine)
-        limit = ResultLimit(max_hits, "max_hits")
+        k, limit = k and int(k), ResultLimit(max_hits, "max_hits")
         is_sure_of_k = threshold is None and keys is None and documents is None
         if k and limit.left is not None and len(queries) * k > limit.left and is_sure_of_k:
             found_by_each = min(k, self._defined_count(allowed) - (skip is not None))
@@ -273,7 +273,7 @@ def _search_documents(
         hits = search_all(queries.take(chosen), parts, own, ResultLimit(max_hits))
         return hits._replace(query=chosen[hits.query])
 
-    k, best_of_each, found = wanted.k, partial(_best_of_each, documents), []
+    k, best_of_each, found = wanted.k and min(wanted.k, max(1, len(documents))), partial(_best_of_each, documents), []
     if k is None:
         pieces = map(best_of_each, in_pieces(lambda chosen, most: search(chosen, None, most), np.arange(len(queries))))
     else:

@@ -311,6 +311,7 @@ def test_distinct_takes_several_columns_and_counts_documents_against_the_limit()
     frame = pl.DataFrame({"query": [1, 1, 1, 2], "*": ["a", "a", "b", "a"], "emb": [[1, n] for n in range(4)]})
     index = ss.Index.build(frame)
     assert index.search([1, 0], distinct=["query", "*"], max_hits=3)["id"].to_list() == [0, 2, 3]
+    assert index.search([1, 0], np.int32(2**30), distinct="*", columns=pl.lit(7).alias("n"))["n"].to_list() == [7, 7]
     with pytest.raises(ss.LimitError):
         index.search([1, 0], distinct=["query", "*"], max_hits=2)
     with pytest.raises(ss.SchemaError, match="no column 'doc'"):

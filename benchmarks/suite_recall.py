@@ -4,6 +4,7 @@ Each peer gets the cheapest setting that reaches the target on the very queries 
 them. Peers' indexes are built once and cached, except where building is what is timed.
 """
 
+import os
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -15,7 +16,9 @@ from benchmarks import datasets
 from benchmarks.harness import Case, Contender, best_blas
 
 K = 10
+THREADS = len(os.sched_getaffinity(0))
 HITS = pa.schema({"query": pa.int64(), "id": pa.int64(), "score": pa.float32(), "rank": pa.int64()})
+TARGETS = (0.95, 0.99)
 CORPORA = {"WordNet": datasets.wordnet, "a million": datasets.million}
 
 
@@ -35,6 +38,10 @@ def truth(corpus_name):
 
 def recall_of(labels, true):
     return float((labels.reshape(-1, K, 1) == true[: labels.size // K, None, :]).any(axis=1).mean())
+
+
+def list_count(corpus):
+    return 1_024 if len(corpus) < 500_000 else 4_096
 
 
 class Hnsw:
@@ -105,11 +112,98 @@ class USearch:
         return 1 - matches.distances, matches.keys.view(np.int64)
 
 
-PEERS = (Hnsw, FastScan, USearch)
+class SymphonyQG:
+    name = "SymphonyQG"
+
+    def build(self, corpus):
+        from rabitqlib import SymqgIndex
+
+        self.index = SymqgIndex(corpus.shape[1], max_degree=32, metric="ip")
+        self.index.build(corpus, ef_construction=200, num_threads=THREADS)
+
+    def save(self, path):
+        self.index.save(str(path))
+
+    def load(self, path):
+        from rabitqlib import SymqgIndex
+
+        self.index = SymqgIndex.load(str(path))
+
+    def search(self, queries, effort):
+        labels, distances = self.index.search(queries, K, max(effort, K), min(THREADS, len(queries)))
+        return 1 - distances, labels.astype(np.int64, copy=False)
+
+
+class RabitqLists(SymphonyQG):
+    """Its scores are estimates from 8-bit codes, and it keeps no vectors."""
+
+    name = "rabitqlib IvfIndex"
+
+    def build(self, corpus):
+        from rabitqlib import IvfIndex, RaBitQKMeans
+
+        width, lists = corpus.shape[1], list_count(corpus)
+        clusters = RaBitQKMeans(width, lists, num_threads=THREADS, niter=10)
+        clusters.train(corpus)
+        self.index = IvfIndex(width, len(corpus), lists, nbits=8, metric="ip")
+        self.index.build(corpus, clusters.centroids, clusters.assignments, THREADS, fast_quantization=True)
+
+    def load(self, path):
+        from rabitqlib import IvfIndex
+
+        self.index = IvfIndex.load(str(path))
+
+    def search(self, queries, effort):
+        labels, distances = self.index.search(queries, K, effort, None, min(THREADS, len(queries)))
+        return 1 - distances, labels.astype(np.int64, copy=False)
+
+
+class Scann:
+    name = "ScaNN"
+
+    def build(self, corpus):
+        import scann
+
+        builder, lists = scann.scann_ops_pybind.builder(corpus, K, "dot_product"), list_count(corpus)
+        builder.tree(lists, 32, training_sample_size=64 * lists, spherical=True, quantize_centroids=True)
+        builder.score_ah(2, anisotropic_quantization_threshold=0.2).reorder(40).set_n_training_threads(THREADS)
+        self.index = builder.build()
+
+    def save(self, path):
+        path.mkdir(exist_ok=True)
+        self.index.serialize(str(path), relative_path=True)
+
+    def load(self, path):
+        import scann
+
+        self.index = scann.scann_ops_pybind.load_searcher(str(path))
+        self.index.set_num_threads(THREADS)
+
+    def search(self, queries, effort):
+        options = {"leaves_to_search": effort, "pre_reorder_num_neighbors": 25 if effort < 48 else 40}
+        if len(queries) == 1:
+            labels, scores = self.index.search(queries[0], **options)
+        else:
+            labels, scores = self.index.search_batched_parallel(queries, **options)
+        return scores, labels.astype(np.int64)
+
+
+PEERS = (SymphonyQG, RabitqLists, Scann, Hnsw, FastScan, USearch)
+
+
+def index_path(kind, corpus_name):
+    return datasets.CACHE / f"{kind.__name__}-{corpus_name}.index"
+
+
+def bytes_per_row(kind, corpus_name):
+    """Each peer holds all that it saves."""
+    path = index_path(kind, corpus_name)
+    size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    return f"{size / len(load(corpus_name)[0]):,.0f} bytes a row"
 
 
 def built(kind, corpus_name):
-    peer, path = kind(), datasets.CACHE / f"{kind.__name__}-{corpus_name}.index"
+    peer, path = kind(), index_path(kind, corpus_name)
     if not path.exists():
         peer.build(load(corpus_name)[0])
         peer.save(path.with_suffix(".part"))
@@ -159,6 +253,14 @@ def theirs(kind, corpus_name, target, work):
     return call
 
 
+def our_bytes_per_row(corpus_name, target):
+    import simsearch as ss
+
+    corpus = load(corpus_name)[0]
+    held = ss.Index.build(corpus, recall=target).nbytes / len(corpus)
+    return f"{held:,.0f} bytes a row, or {held - corpus[0].nbytes:,.0f} with the vectors left in their file"
+
+
 def ours(corpus_name, target, work):
     import simsearch as ss
 
@@ -171,26 +273,28 @@ def ours(corpus_name, target, work):
 
 
 def case(title, corpus_name, target, work, peers=PEERS) -> Case:
-    def answer(frames):
-        return recall_of(np.concatenate([frame["id"] for frame in frames]), truth(corpus_name))
+    def answer(size, frames):
+        recall = recall_of(np.concatenate([frame["id"] for frame in frames]), truth(corpus_name))
+        return recall, f"; {size()}" if work == "batch" and target == TARGETS[0] else ""
 
-    def compare(_first, recall):
+    def compare(_first, answer):
+        recall, size = answer
         assert recall >= target - (0.01 if work != "batch" else 0), f"recall {recall} misses {target}"
-        return f"recall {recall:.3f}"
+        return f"recall {recall:.3f}{size}"
 
-    once = work == "build"
-    contenders = [Contender("simsearch", partial(ours, corpus_name, target, work), answer, ours=True, once=once)]
+    once, own = work == "build", partial(answer, partial(our_bytes_per_row, corpus_name, target))
+    contenders = [Contender("simsearch", partial(ours, corpus_name, target, work), own, ours=True, once=once)]
     for kind in peers:
-        prepare = partial(theirs, kind, corpus_name, target, work)
-        contenders.append(Contender(kind.name, prepare, answer, env=best_blas(), once=once))
+        prepare, size = partial(theirs, kind, corpus_name, target, work), partial(bytes_per_row, kind, corpus_name)
+        contenders.append(Contender(kind.name, prepare, partial(answer, size), env=best_blas(), once=once))
     return Case(f"{title} at recall {target}, {corpus_name}", contenders, compare)
 
 
 def cases() -> Iterator[Case]:
     for corpus_name in CORPORA:
-        for target in (0.95, 0.99):
+        for target in TARGETS:
             yield case("5,000 queries", corpus_name, target, "batch")
-        yield case("1,000 single queries", corpus_name, 0.95, "single")
+            yield case("1,000 single queries", corpus_name, target, "single")
         # The graphs take minutes to build at a million rows, and are already the slowest on WordNet.
         builders = PEERS if corpus_name == "WordNet" else (FastScan,)
         yield case("build and 5,000 queries", corpus_name, 0.95, "build", builders)

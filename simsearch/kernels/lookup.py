@@ -1,4 +1,4 @@
-"""Emits the scan of one panel: a query against the sign bits of 16 rows, by table look-ups.
+"""Emits the scan of sign codes: a few queries against panels of 16 rows, by table look-ups.
 
 Four bits of a row choose one of 16 sums of the query's numbers, and a byte shuffle does that for many rows at once.
 A panel is a row of bytes: a byte from every row for each eight dimensions, then every row's float32 for each term.
@@ -12,6 +12,7 @@ from numba.core import cgutils, types
 from simsearch.kernels import cpu, emit, lanes
 from simsearch.kernels.emit import BYTE, INT32, INT64
 from simsearch.kernels.jit import instruction
+from simsearch.kernels.picking import emit_append
 
 PANEL_SLOTS = 16
 ALONG_MEAN, ALONG_CENTROID, SIGN_SCALE = range(3)  # a row's terms; see `signs`
@@ -19,7 +20,8 @@ TERM_BYTES = 3 * 4 * PANEL_SLOTS
 STEP_BITS = 64  # the dimensions of one step of the loop
 MOST_LEVEL = 63  # a step adds four entries in a byte
 _BYTES, _PAIRS = ir.VectorType(BYTE, 64), ir.VectorType(ir.IntType(16), 32)
-_FLOATS = ir.VectorType(ir.FloatType(), PANEL_SLOTS)
+_FLOATS, _NUMBERS = ir.VectorType(ir.FloatType(), PANEL_SLOTS), ir.VectorType(INT32, PANEL_SLOTS)
+_PANELS_AHEAD = 6
 _SHUFFLES = (("avx512bw", 64, "avx512.pshuf.b.512"), ("avx2", 32, "avx2.pshuf.b"))
 
 
@@ -47,66 +49,88 @@ def _look_up(builder: Any, tables: Any, nibbles: Any) -> Any:
     return pieces[0]
 
 
-def _sum_entries(builder: Any, panel: Any, tables: Any, code_bytes: Any, ahead: Any) -> Any:
-    """Return each row's sum of table entries. Two rows' bytes are summed as one 16-bit number, and parted later."""
-    both, odd = (cgutils.alloca_once_value(builder, _PAIRS(None)) for _ in range(2))
+def _sum_entries(builder: Any, panel: Any, all_tables: list[Any], code_bytes: Any, ahead: Any) -> list[Any]:
+    """Return each row's sum of entries, for each query's tables. Two rows' bytes are summed as one 16-bit number."""
+    totals = [[cgutils.alloca_once_value(builder, _PAIRS(None)) for _ in ("both", "odd")] for _ in all_tables]
     step_bytes = INT64(STEP_BITS // 8 * PANEL_SLOTS)
     with cgutils.for_range_slice(builder, INT64(0), code_bytes, step_bytes) as (start, _count):
-        entries = _BYTES(None)
+        look_ups = []
         for place in (start, builder.add(start, INT64(64))):
             lanes.prefetch(builder, builder.gep(ahead, [place]))
             codes = emit.load(builder, builder.gep(panel, [place]), _BYTES)
             shifted = builder.bitcast(builder.lshr(builder.bitcast(codes, _PAIRS), _PAIRS([4] * 32)), _BYTES)
             for nibbles, table_place in ((codes, place), (shifted, builder.add(place, code_bytes))):
-                table = emit.load(builder, builder.gep(tables, [table_place]), _BYTES)
-                entries = builder.add(entries, _look_up(builder, table, builder.and_(nibbles, _BYTES([15] * 64))))
-        pairs = builder.bitcast(entries, _PAIRS)
-        builder.store(builder.add(builder.load(both), pairs), both)
-        builder.store(builder.add(builder.load(odd), builder.lshr(pairs, _PAIRS([8] * 32))), odd)
+                look_ups.append((table_place, builder.and_(nibbles, _BYTES([15] * 64))))
+        for tables, (both, odd) in zip(all_tables, totals, strict=True):
+            entries = _BYTES(None)
+            for place, nibbles in look_ups:
+                table = emit.load(builder, builder.gep(tables, [place]), _BYTES)
+                entries = builder.add(entries, _look_up(builder, table, nibbles))
+            pairs = builder.bitcast(entries, _PAIRS)
+            builder.store(builder.add(builder.load(both), pairs), both)
+            builder.store(builder.add(builder.load(odd), builder.lshr(pairs, _PAIRS([8] * 32))), odd)
+    return [_by_row(builder, *map(builder.load, pair)) for pair in totals]
 
-    odd = builder.load(odd)
-    even = builder.sub(builder.load(both), builder.shl(odd, _PAIRS([8] * 32)))
-    quarters = [
-        _pick(builder, even, odd, [8 * quarter + row // 2 + 32 * (row % 2) for row in range(PANEL_SLOTS)])
-        for quarter in range(4)
+
+def _by_row(builder: Any, both: Any, odd: Any) -> Any:
+    """Part the even rows' sums from the odd rows', and add up each row's four."""
+    even = builder.sub(both, builder.shl(odd, _PAIRS([8] * 32)))
+    halves = [
+        _pick(builder, even, odd, [16 * half + place // 2 + 32 * (place % 2) for place in range(32)]) for half in (0, 1)
     ]
-    sums = builder.add(builder.add(*quarters[:2]), builder.add(*quarters[2:]))
-    return builder.sitofp(builder.zext(sums, ir.VectorType(INT32, PANEL_SLOTS)), _FLOATS)
+    sums = builder.add(*halves)
+    sums = builder.add(emit.shuffle(builder, sums, range(16)), emit.shuffle(builder, sums, range(16, 32)))
+    return builder.sitofp(builder.zext(sums, _NUMBERS), _FLOATS)
+
+
+def _multiply_add(builder: Any, *operands: Any) -> Any:
+    return emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(_FLOATS)}", _FLOATS, operands)
 
 
 @instruction
-def scan_panel(
-    typing: Any, out: Any, place: Any, panels: Any, panel: Any, ahead: Any, tables: Any, factors: Any, least: Any
+def scan_panels(
+    typing: Any, values: Any, slots: Any, counts: Any, panels: Any, span: Any, tables: Any, members: Any
 ) -> Any:
-    """Put a number for each row of `panels[panel]` at `out[place:]`, and return whether any is at least `least`.
+    """Work out a value for each row of some panels and each member, and append those that are high enough.
 
-    With `factors` (a, b, c, d), it is a ALONG_MEAN + b ALONG_CENTROID + (c sum + d) SIGN_SCALE, where the sum is of the
-    row's entries in `tables`. Meanwhile it prefetches `panels[ahead]`, which need not exist.
+    A member is (query, place, a, b, c, d, least). Its value is a ALONG_MEAN + b ALONG_CENTROID + (c sum + d) SIGN_SCALE,
+    where the sum is of the row's entries in `tables[query]`. If that reaches `least`, it goes to `values[place]` and the
+    row's slot to `slots[place]`, after the `counts[place]` that are there. There must be room for every row.
+
+    `span` is (first, stop, end, following). For prefetching, the scan is said to go on at `following` after `end`.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = dict(zip(("out", "place", "panels", "panel", "ahead", "tables"), arguments, strict=False))
-        panel_bytes = emit.shape(context, builder, panels, given["panels"])[1]
-        code_bytes = builder.sub(panel_bytes, INT64(TERM_BYTES))
-        start = emit.address(context, builder, panels, given["panels"], [given["panel"], INT64(0)], panel_bytes)
-        coming = builder.gep(start, [builder.mul(builder.sub(given["ahead"], given["panel"]), panel_bytes)])
-        table_bytes = builder.mul(code_bytes, INT64(2))
-        first_table = emit.address(context, builder, tables, given["tables"], [INT64(0), INT64(0)], table_bytes)
-        sums = _sum_entries(builder, start, first_table, code_bytes, coming)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def address(number: int, indices: list[Any], extent: Any) -> Any:
+            return emit.address(context, builder, signature.args[number], arguments[number], indices, extent)
 
-        terms = []
-        for offset in range(0, TERM_BYTES, 4 * PANEL_SLOTS):
-            term_place = builder.add(code_bytes, INT64(offset))
-            lanes.prefetch(builder, builder.gep(coming, [term_place]))
-            terms.append(emit.load(builder, builder.gep(start, [term_place]), _FLOATS))
-        scalars = [*cgutils.unpack_tuple(builder, arguments[-2]), arguments[-1]]
-        a, b, c, d, bar = (emit.splat(builder, scalar, PANEL_SLOTS) for scalar in scalars)
-        known = builder.fadd(builder.fmul(a, terms[ALONG_MEAN]), builder.fmul(b, terms[ALONG_CENTROID]))
-        numbers = builder.fadd(known, builder.fmul(builder.fadd(builder.fmul(c, sums), d), terms[SIGN_SCALE]))
-        target = emit.address(context, builder, out, given["out"], [given["place"]], INT64(PANEL_SLOTS))
-        emit.store(builder, numbers, target)
-        passes = builder.bitcast(builder.fcmp_ordered(">=", numbers, bar), ir.IntType(PANEL_SLOTS))
-        return builder.icmp_unsigned("!=", passes, passes.type(0))
+        first, stop, end, following = cgutils.unpack_tuple(builder, arguments[4])
+        panel_bytes = emit.shape(context, builder, panels, arguments[3])[1]
+        code_bytes, zero = builder.sub(panel_bytes, INT64(TERM_BYTES)), INT64(0)
+        given = [cgutils.unpack_tuple(builder, member) for member in cgutils.unpack_tuple(builder, arguments[6])]
+        own_tables = [address(5, [query, zero, zero], builder.mul(code_bytes, INT64(2))) for query, *_ in given]
+        own_counts = [address(2, [place], INT64(1)) for _query, place, *_ in given]
+        with cgutils.for_range_slice(builder, first, stop, INT64(1)) as (panel, _count):
+            start = address(3, [panel, zero], panel_bytes)
+            jumps = builder.icmp_signed(">=", builder.add(panel, INT64(_PANELS_AHEAD)), end)
+            distance = builder.add(INT64(_PANELS_AHEAD), builder.select(jumps, builder.sub(following, end), zero))
+            ahead = builder.gep(start, [builder.mul(distance, panel_bytes)])
+            all_sums, terms = _sum_entries(builder, start, own_tables, code_bytes, ahead), []
+            for offset in range(0, TERM_BYTES, 4 * PANEL_SLOTS):
+                term_place = builder.add(code_bytes, INT64(offset))
+                lanes.prefetch(builder, builder.gep(ahead, [term_place]))
+                terms.append(emit.load(builder, builder.gep(start, [term_place]), _FLOATS))
+            first_slot = emit.splat(builder, builder.trunc(builder.mul(panel, INT64(PANEL_SLOTS)), INT32), PANEL_SLOTS)
+            own_slots = builder.add(first_slot, _NUMBERS(list(range(PANEL_SLOTS))))
 
-    n, real = types.int64, types.float32
-    return types.boolean(out, n, panels, n, n, tables, types.UniTuple(real, 4), real), generate
+            for (_query, place, *scalars), sums, count in zip(given, all_sums, own_counts, strict=True):
+                a, b, c, d, least = (emit.splat(builder, scalar, PANEL_SLOTS) for scalar in scalars)
+                value = builder.fmul(a, terms[ALONG_MEAN])
+                value = _multiply_add(builder, b, terms[ALONG_CENTROID], value)
+                value = _multiply_add(builder, _multiply_add(builder, c, sums, d), terms[SIGN_SCALE], value)
+                held = builder.load(count)
+                targets = [address(number, [place, held], INT64(PANEL_SLOTS)) for number in (0, 1)]
+                added = emit_append(builder, builder.fcmp_ordered(">=", value, least), (value, own_slots), targets)
+                builder.store(builder.add(held, added), count)
+
+    return types.void(values, slots, counts, panels, types.UniTuple(types.int64, 4), tables, members), generate

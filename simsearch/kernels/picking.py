@@ -1,16 +1,21 @@
 """Picking the largest of many float32 numbers without sorting them, and keeping the best of some sort keys.
 
-The numbers come in whole groups of `GROUP`. NaN stands for one that is missing, or already taken.
+The numbers come in whole groups of `GROUP`. NaN stands for one that is missing.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
 
-from simsearch.kernels.jit import Array, helper
+from simsearch.kernels import cpu, emit
+from simsearch.kernels.emit import INT32, INT64
+from simsearch.kernels.jit import Array, helper, instruction, subroutine
 from simsearch.kernels.lanes import LANES, full, larger, largest, load
-from simsearch.kernels.masks import bit_count, lanes_reaching, lowest_bit
+from simsearch.kernels.masks import bit_count, lanes_reaching
 
 GROUP = 64
 
@@ -33,7 +38,7 @@ def _count_reaching(numbers: Array, bar: Any) -> int:
     return count
 
 
-@helper
+@subroutine
 def bar_for(numbers: Array, least: Any, wanted: int) -> Any:
     """Return a bar that `wanted` numbers reach, or a few more; but never one under `least`."""
     most = wanted + wanted // 4
@@ -50,16 +55,40 @@ def bar_for(numbers: Array, least: Any, wanted: int) -> Any:
     return low
 
 
-@helper
-def take_reaching(places: Array, numbers: Array, bar: Any) -> int:
-    """Note the places of the numbers that reach the bar, and count them. They become NaN."""
+def emit_append(builder: Any, mask: Any, vectors: Sequence[Any], targets: Sequence[Any]) -> Any:
+    """Store the masked lanes of each vector together at its target, which has room for them all, and count them."""
+    bits = builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INT64)
+    # With an instruction for it, storing nothing costs less than a branch that is hard to predict.
+    is_due = cgutils.true_bit if "avx512f" in cpu.features() else builder.icmp_unsigned("!=", bits, INT64(0))
+    with builder.if_then(is_due):
+        for vector, target in zip(vectors, targets, strict=True):
+            name = f"llvm.experimental.vector.compress.{emit.vector_suffix(vector.type)}"
+            emit.store(builder, emit.call(builder, name, vector.type, [vector, mask, vector.type(ir.Undefined)]), target)
+    return builder.ctpop(bits)
+
+
+@instruction
+def _append_between(typing: Any, out: Any, count: Any, given: Any, start: Any, low: Any, high: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def addresses(number: int) -> list[Any]:
+            arrays = zip(signature.args[number], cgutils.unpack_tuple(builder, arguments[number]), strict=True)
+            return [emit.address(context, builder, *array, [arguments[number + 1]], INT64(LANES)) for array in arrays]
+
+        kinds = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
+        numbers, labels = (emit.load(builder, *source) for source in zip(addresses(2), kinds, strict=True))
+        lows, highs = (emit.splat(builder, limit, LANES) for limit in arguments[4:])
+        mask = builder.and_(builder.fcmp_ordered(">=", numbers, lows), builder.fcmp_ordered("<", numbers, highs))
+        return emit_append(builder, mask, (numbers, labels), addresses(0))
+
+    return types.int64(out, types.int64, given, types.int64, types.float32, types.float32), generate
+
+
+@subroutine
+def copy_between(out: tuple[Array, Array], given: tuple[Array, Array], low: Any, high: Any) -> int:
+    """Copy the (numbers, int32 labels) from `low` up to but not including `high`, and count them. It can work in place."""
     count = 0
-    for start in range(0, len(numbers), GROUP):
-        mask = lanes_reaching(numbers[start:], bar)
-        while mask:
-            places[count] = start + lowest_bit(mask)
-            numbers[places[count]] = np.nan
-            mask, count = mask & (mask - 1), count + 1
+    for start in range(0, len(given[0]), LANES):
+        count += _append_between(out, count, given, start, low, high)
     return count
 
 

@@ -1,6 +1,8 @@
-"""Searches inverted lists, one query at a time: rank the lists, scan the nearest, score a few rows, and go on by need.
+"""Searches inverted lists by need.
 
-Everything but an exact score is worked out for the query scaled to unit length, so its length changes nothing.
+A query ranks the lists, and scans the nearest few for a first cut-off. Its rule then names the other lists that it needs.
+Those are scanned list by list, for all the queries of a block together, so that a list is read from memory once. A query
+that needs very many takes them over several rounds, since its cut-off may yet rise.
 """
 
 import math
@@ -8,237 +10,267 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simsearch.kernels.checksums import require_intact
-from simsearch.kernels.jit import Array, allocating_kernel, helper
-from simsearch.kernels.lookup import PANEL_SLOTS, scan_panel
-from simsearch.kernels.picking import GROUP, bar_for, extremes, keep_best, sort_heap, take_reaching
-from simsearch.kernels.rowwise import cosine_of, dot_of, products
-from simsearch.kernels.selection import MOST_ROWS, fetch_soon, score_of, sort_key
+from simsearch.kernels.jit import Array, allocating_kernel, helper, subroutine
+from simsearch.kernels.lookup import PANEL_SLOTS, scan_panels
+from simsearch.kernels.picking import GROUP, bar_for, copy_between, extremes, sort_heap
+from simsearch.kernels.rowwise import products
+from simsearch.kernels.selection import MOST_ROWS, score_of
+from simsearch.kernels.shortlist import QUERY, Scoring, Shortlists, set_cutoff, settle
 from simsearch.kernels.signs import ERROR, Basis, fill_tables, rotate
-from simsearch.kernels.visits import Rules, admits, ceiling_of
+from simsearch.kernels.visits import Rules
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, USUAL_NEAREST, USUAL_CUTOFF, WIDENING = range(7)
 PLANES = 3  # the bits of a centroid's numbers, for ranking the lists
-_HELD_PANELS = 1024
-_PANELS_AHEAD, _ROWS_AHEAD = 4, 6
-_BUDGET_BYTES = 2 << 30  # of codes and rows read, between looks at Ctrl-C
+_TOGETHER = 4  # queries that share the unpacking of a panel
+_FIRST_SHARE, _GROWTH = 5, 6  # the first round takes a fifth of the least lists; the others may multiply them by 6
+_VISIT = np.dtype([("list", np.int32), ("query", np.int32), ("along", np.float32)])
 
 
-class Centroids(NamedTuple):
+class Coded(NamedTuple):
+    """The lists; see `search.sign_codes`."""
+
+    mean: Array
+    flips: Array
     planes: Array  # panels; a centroid's rotated direction is the sum of its slot in each plane
     weights: Array  # two rows: its part along the mean and along that direction, times its list's longest row
+    panels: Array
+    bounds: Array  # each list's first panel, then the end
+    slot_rows: Array
 
 
-class _Query(NamedTuple):
-    length: float
-    along_mean: float
-    squares: float  # of what is not along the mean
-    step: float
-    zero: float
-
-
-class _Scratch(NamedTuple):
-    work: Array
+class _Block(NamedTuple):
+    queries: Array  # of `QUERY`
     tables: Array
-    planes: Array
-    alongs: Array  # the query along each centroid's direction
-    nearness: Array  # its score with each centroid; NaN once the list is taken
-    lists: Array
-    uppers: Array  # the held panels' estimates, plus their margin of error; NaN once the row is taken
-    held_panels: Array
-    places: Array
-    rows: Array
+    work: Array
+    brief: Shortlists  # a few long ones, for the centroids' planes and then for the first round
+    nearness: Array  # of one query to each list
+    alongs: Array  # that query along each centroid's direction
 
 
 @helper
-def _route(scratch: _Scratch, queries: Array, number: int, basis: Basis, centroids: Centroids) -> _Query:
-    """Make the query's tables, and find how near it is to each list."""
-    length, along_mean = rotate(scratch.work, queries, number, basis)
-    step, zero = fill_tables(scratch.tables, scratch.work)
-    factors = np.float32(0), np.float32(0), np.float32(step), np.float32(zero)
-    for panel in range(len(centroids.planes)):
-        ahead = panel + _PANELS_AHEAD
-        scan_panel(scratch.planes, panel * PANEL_SLOTS, centroids.planes, panel, ahead, scratch.tables, factors, 0.0)
-    alongs, nearness, count = scratch.alongs, scratch.nearness, len(scratch.alongs)
-    for place in range(count):
-        alongs[place] = scratch.planes[place]
-    for plane in range(1, PLANES):
-        parts = scratch.planes[plane * count :]
-        for place in range(count):
-            alongs[place] += parts[place]
-    of_mean, of_direction = centroids.weights[0], centroids.weights[1]
-    for place in range(count):
-        nearness[place] = of_mean[place] * np.float32(along_mean) + of_direction[place] * alongs[place]
-    return _Query(length, along_mean, products(scratch.work, 0, scratch.work, 0, 1.0, 1.0)[0], step, zero)
+def _prepare(block: _Block, coded: Coded, matrix: Array, number: int) -> None:
+    query = block.queries[number]
+    query.length, query.along_mean = rotate(block.work, matrix, number, Basis(coded.mean, coded.flips))
+    query.squares = products(block.work, 0, block.work, 0, 1.0, 1.0)[0]
+    query.step, query.zero = fill_tables(block.tables[number], block.work)
 
 
 @helper
-def _scan(
-    scratch: _Scratch,
-    query: _Query,
-    coded: tuple[Array, Array, Array],
-    resume: tuple[int, int],
-    list_count: int,
-    least: Any,
-    margin: float,
-) -> tuple[int, tuple[int, int]]:
-    """Hold the panels of `scratch.lists` in which a row may reach `least`. Return their count, and where to go on."""
-    (panels, bounds, _slot_rows), lists, held = coded, scratch.lists, 0
+def _router(block: _Block, numbers: Array, place: int) -> tuple[Any, ...]:
+    query, nothing = block.queries[numbers[place]], np.float32(0)
+    block.brief.counts[place] = 0
+    return numbers[place], place, nothing, nothing, query.step, query.zero, np.float32(-np.inf)
+
+
+@helper
+def _scan_planes(block: _Block, coded: Coded, numbers: Array) -> None:
+    """Scan the centroids for up to `_TOGETHER` queries."""
+    (values, slots, counts), span = block.brief, (0, len(coded.planes), len(coded.planes), 0)
+    if len(numbers) == _TOGETHER:
+        b, n = block, numbers
+        members = _router(b, n, 0), _router(b, n, 1), _router(b, n, 2), _router(b, n, 3)
+        scan_panels(values, slots, counts, coded.planes, span, block.tables, members)
+        return
+    for place in range(len(numbers)):
+        scan_panels(values, slots, counts, coded.planes, span, block.tables, (_router(block, numbers, place),))
+
+
+@helper
+def _find_nearness(block: _Block, coded: Coded, place: int, along_mean: Any) -> None:
+    alongs, nearness, count = block.alongs, block.nearness, len(block.alongs)
+    planes, (of_mean, of_direction) = block.brief.uppers[place], (coded.weights[0], coded.weights[1])
+    first, second, third = planes[:count], planes[count:], planes[2 * count :]
+    for number in range(count):
+        alongs[number] = first[number] + second[number] + third[number]
+    for number in range(count):
+        nearness[number] = of_mean[number] * along_mean + of_direction[number] * alongs[number]
+
+
+@helper
+def _member(block: _Block, visit: Any, shift: int, margin: Any) -> tuple[Any, ...]:
+    number, query = np.int64(visit.query), block.queries[visit.query]
+    rest = max(query.squares - visit.along * visit.along, np.float32(0))
     # Rounding the tables blurs a row's own sum, and through the centroid's sum it blurs the query's part along that.
-    rounding = query.step**2 * len(scratch.tables) / 12 * 8
-    for place in range(resume[0], list_count):
-        along, stop = scratch.alongs[lists[place]], bounds[lists[place] + 1]
-        error = math.sqrt(ERROR**2 * max(query.squares - along**2, 0.0) + rounding)
-        factors = np.float32(query.along_mean), along, np.float32(query.step), np.float32(query.zero + margin * error)
-        jump = bounds[lists[min(place + 1, list_count - 1)]] - stop
-        for panel in range(resume[1] if place == resume[0] and resume[1] else bounds[lists[place]], stop):
-            if held == _HELD_PANELS:
-                return held, (place, panel)
-            ahead = panel + _PANELS_AHEAD + (jump if panel + _PANELS_AHEAD >= stop else 0)
-            scratch.held_panels[held] = panel
-            held += scan_panel(scratch.uppers, held * PANEL_SLOTS, panels, panel, ahead, scratch.tables, factors, least)
-    return held, (list_count, 0)
+    error = math.sqrt(np.float32(ERROR**2) * rest + np.float32(block.tables.shape[1] * 8 / 12) * query.step * query.step)
+    return number, number - shift, query.along_mean, visit.along, query.step, query.zero + margin * error, query.least
+
+
+@subroutine
+def _scan(block: _Block, coded: Coded, scoring: Scoring, visits: Array, held: Shortlists, shift: int, margin: Any) -> None:
+    """Make these visits, which are in order of list. A query's shortlist is the one at its number less `shift`."""
+    (uppers, slots, counts), room = held, held.uppers.shape[1] - GROUP
+    first = following = 0
+    while first < len(visits):
+        while following < len(visits) and visits[following].list <= visits[first].list:
+            following += 1
+        own = visits[first : first + (_TOGETHER if following - first >= _TOGETHER else 1)]
+        first += len(own)
+        panel, end = coded.bounds[own[0].list], coded.bounds[own[0].list + 1]
+        next_panel = coded.bounds[visits[min(following, len(visits) - 1)].list]
+        while panel < end:
+            stop = end
+            for visit in own:
+                if counts[visit.query - shift] + PANEL_SLOTS > room:
+                    settle(scoring, block.queries[visit.query], np.int64(visit.query), held, visit.query - shift, np.int64(0))
+                stop = min(stop, panel + (room - counts[visit.query - shift]) // PANEL_SLOTS)
+            span, lead = (panel, stop, end, next_panel), _member(block, own[0], shift, margin)
+            if len(own) == 1:
+                scan_panels(uppers, slots, counts, coded.panels, span, block.tables, (lead,))
+            else:
+                b, s, m = block, shift, margin
+                members = lead, _member(b, own[1], s, m), _member(b, own[2], s, m), _member(b, own[3], s, m)
+                scan_panels(uppers, slots, counts, coded.panels, span, block.tables, members)
+            panel = stop
 
 
 @helper
-def _admitted(scratch: _Scratch, count: int, slot_rows: Array, rules: Rules, live: Array, number: int) -> int:
-    """Put the rows of the taken places in `scratch.rows`, less those that the query may not match, and count them."""
-    for taken in range(count):
-        place = scratch.places[taken]
-        scratch.rows[taken] = slot_rows[scratch.held_panels[place // PANEL_SLOTS] * PANEL_SLOTS + place % PANEL_SLOTS]
-    kept = 0
-    for row in scratch.rows[:count]:
-        scratch.rows[kept] = row
-        kept += admits(rules, number, row) and (len(live) == 0 or live[row])
-    return kept
+def _needed_nearness(query: Any, reach: Array) -> Any:
+    rule = reach[query.rule]
+    unusual = max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
+    needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF]) - rule[WIDENING] * unusual
+    return np.float32(min(query.sure, needed))
 
 
 @helper
-def _score(
-    heap: Array,
-    size: int,
-    rows: Array,
-    queries: Array,
-    number: int,
-    stored: tuple[Array, Array, bool],
-    limits: tuple[Any, float],
-) -> int:
-    """Score these rows exactly, keep the best of those within the limits in the heap, and return its size."""
-    (matrix, checksums, cosine), width = stored, queries.shape[1]
-    for place in range(-_ROWS_AHEAD, len(rows)):
-        if place + _ROWS_AHEAD < len(rows):
-            for element in range(0, width + 15, 16):
-                fetch_soon(matrix, rows[place + _ROWS_AHEAD] * width + element)
-        if place >= 0:
-            row = np.int64(rows[place])
-            require_intact(matrix, checksums, row)
-            exact = cosine_of(queries, number, matrix, row) if cosine else dot_of(queries, number, matrix, row, 1.0)
-            score = np.float32(exact) + np.float32(0.0)  # -0.0 must tie with 0.0
-            if limits[0] <= score <= limits[1]:
-                size = keep_best(heap, size, sort_key(score, row))
-    return size
+def _plan(visits: Array, block: _Block, scoring: Scoring, every_list: Array, number: int, bar: Any) -> int:
+    """Add visits to the lists that are at least this near, and that the query has not probed. Count them."""
+    query = block.queries[number]
+    count = copy_between(scoring.taken, (block.nearness, every_list), bar, query.reached)
+    for place in range(count):
+        visit, chosen = visits[place], scoring.taken[1][place]
+        visit.list, visit.query, visit.along = chosen, number, block.alongs[chosen]
+    query.reached, query.probed = min(bar, query.reached), query.probed + count
+    return count
 
 
 @helper
-def _least_nearness(rule: Array, nearest: float, cutoff: float) -> Any:
-    unusual = max(0.0, rule[USUAL_NEAREST] - nearest, rule[USUAL_CUTOFF] - cutoff)
-    return np.float32(min(nearest - rule[BELOW_NEAREST], cutoff - rule[BELOW_CUTOFF]) - rule[WIDENING] * unusual)
-
-
-@helper
-def _scaled(cutoff: float, query: _Query) -> Any:
-    """Return a cut-off for the query at unit length, lowered to cover float32 arithmetic."""
-    scaled = cutoff / query.length
-    return np.float32(scaled * (1 - 1e-6 if scaled > 0 else 1 + 1e-6))
+def _sort_by_list(ordered: Array, visits: Array, starts: Array) -> None:
+    for number in range(len(starts)):
+        starts[number] = 0
+    for visit in visits:
+        starts[visit.list + 1] += 1
+    for number in range(1, len(starts)):
+        starts[number] += starts[number - 1]
+    for visit in visits:
+        ordered[starts[visit.list]] = visit
+        starts[visit.list] += 1
 
 
 @helper
 def _search(
-    heap: Array,
-    is_capped: bool,
-    scratch: _Scratch,
-    query: _Query,
-    queries: Array,
-    number: int,
-    cutoff: Any,
-    coded: tuple[Array, Array, Array],
-    stored: tuple[Array, Array, bool],
-    rules: Rules,
-    live: Array,
+    block: _Block,
+    coded: Coded,
+    scoring: Scoring,
+    held: Shortlists,
+    active: Array,
+    planning: tuple[Array, Array, Array, Array],
     reach: Array,
-    margin: float,
-) -> tuple[int, int]:
-    """Fill the heap with one query's best rows. Return their count, and about how many bytes were read.
+    margin: Any,
+) -> None:
+    """Search for the `active` queries, whose tables and cut-offs are ready."""
+    (visits, ordered, starts, every_list), lowest = planning, np.float32(-np.inf)
+    while len(active):
+        done = planned = 0
+        while done < len(active) and planned + _TOGETHER * len(every_list) <= len(visits):
+            numbers = active[done : done + _TOGETHER]
+            done += len(numbers)
+            _scan_planes(block, coded, numbers)
+            for place, number in enumerate(numbers):
+                query = block.queries[number]
+                _find_nearness(block, coded, place, query.along_mean)
+                least_lists = int(reach[query.rule, LEAST_LISTS])
+                if not query.probed:
+                    query.nearest, query.sure = extremes(block.nearness)[1], bar_for(block.nearness, lowest, least_lists)
+                if not query.probed and scoring.k:
+                    bar = bar_for(block.nearness, query.sure, 1 + least_lists // _FIRST_SHARE)
+                    first_visits = ordered[: _plan(ordered, block, scoring, every_list, number, bar)]
+                    block.brief.counts[place] = 0
+                    _scan(block, coded, scoring, first_visits, block.brief, number - place, margin)
+                    settle(scoring, query, number, block.brief, place, held.uppers.shape[1] // 2)
+                    held.counts[number] = block.brief.counts[place]
+                    for entry in range(held.counts[number]):
+                        held.uppers[number, entry] = block.brief.uppers[place, entry]
+                        held.slots[number, entry] = block.brief.slots[place, entry]
+                most = _GROWTH * max(query.probed, least_lists) if scoring.k else len(every_list)
+                bar = bar_for(block.nearness, _needed_nearness(query, reach), np.int64(most))
+                planned += _plan(visits[planned:], block, scoring, every_list, number, bar)
 
-    Unless `is_capped`, the heap is only the room there is, and the search gives up once it is full.
-    """
-    least, rule = _scaled(cutoff, query), 0
-    while rule + 1 < len(reach) and reach[rule + 1, FROM_CUTOFF] <= least:
-        rule += 1
-    nearest = extremes(scratch.nearness)[1]
-    size = probed = read = 0
-    wanted_lists, least_nearness = int(reach[rule, LEAST_LISTS]), np.float32(-np.inf)
-    while True:
-        list_count = take_reaching(
-            scratch.lists, scratch.nearness, bar_for(scratch.nearness, least_nearness, wanted_lists)
-        )
-        if not list_count:
-            return size, read + probed * coded[0].size // len(scratch.nearness)
-        resume = 0, 0
-        while resume[0] < list_count:
-            held, resume = _scan(scratch, query, coded, resume, list_count, least, margin)
-            uppers = scratch.uppers[: -(-held * PANEL_SLOTS // GROUP) * GROUP]
-            for place in range(held * PANEL_SLOTS, len(uppers)):
-                uppers[place] = np.nan
-            # The likeliest rows go first, since their scores rule out most of the others.
-            wanted_rows, is_last = 2 * len(heap) if is_capped else len(uppers), not held
-            while not is_last:
-                bar = bar_for(uppers, least, wanted_rows)
-                is_last, wanted_rows = bar <= least, 3 * wanted_rows
-                count = _admitted(scratch, take_reaching(scratch.places, uppers, bar), coded[2], rules, live, number)
-                limits = cutoff, ceiling_of(rules, number)
-                size = _score(heap, size, scratch.rows[:count], queries, number, stored, limits)
-                read += count * 4 * queries.shape[1]
-                if size == len(heap):
-                    if not is_capped:
-                        return size, read
-                    cutoff = score_of(~(heap[0] >> 32))
-                    least = _scaled(cutoff, query)
-        probed += list_count
-        wanted_lists, least_nearness = 3 * probed, _least_nearness(reach[rule], nearest, least)
+        if done > 1:
+            _sort_by_list(ordered, visits[:planned], starts)
+        _scan(block, coded, scoring, (ordered if done > 1 else visits)[:planned], held, np.int64(0), margin)
+        left = 0
+        for place, number in enumerate(active):
+            query = block.queries[number]
+            if place < done:
+                settle(scoring, query, number, held, number, np.int64(0))
+            active[left] = number
+            left += place >= done or (_needed_nearness(query, reach) < query.reached and query.probed < len(coded.bounds) - 1)
+        active = active[:left]
+
+
+@helper
+def _start(active: Array, block: _Block, coded: Coded, given: tuple[Array, Array, Array], reach: Array) -> int:
+    """Make each defined query ready, note it in `active`, and count them."""
+    (matrix, defined, cutoffs), count = given, 0
+    for number in range(len(matrix)):
+        query = block.queries[number]
+        query.hits, query.probed, query.rule, query.reached = 0, 0, 0, np.inf
+        if defined[number]:
+            _prepare(block, coded, matrix, number)
+            set_cutoff(query, cutoffs[number])
+            while query.rule + 1 < len(reach) and reach[query.rule + 1, FROM_CUTOFF] <= query.least:
+                query.rule += 1
+            active[count], count = number, count + 1
+    return count
+
+
+@helper
+def _finish(hit_score: Array, block: _Block, scoring: Scoring) -> int:
+    """Turn the keys into rows and scores, and count them."""
+    keys, k, count = scoring.keys, scoring.k, scoring.total[0]
+    for number in range(len(block.queries) if k else 0):
+        heap = keys[number * k : number * k + block.queries[number].hits]
+        sort_heap(heap, len(heap))
+        for key in heap:
+            keys[count], scoring.owners[count], count = key, number, count + 1
+    for place in range(min(count, len(keys))):
+        hit_score[place], keys[place] = score_of(~(keys[place] >> 32)), keys[place] & (MOST_ROWS - 1)
+    return count
 
 
 @allocating_kernel
-def _new_scratch(bits: int, lists: int) -> _Scratch:
-    slots = _HELD_PANELS * PANEL_SLOTS
-    count = 4 * bits + 4 * (2 * bits + (PLANES + 2) * lists + slots)
-    storage = np.empty(count + 64, np.uint8)
-    storage = storage[-np.int64(storage.ctypes.data) & 63 :][:count]  # from the start of a cache line
-    floats, numbers = storage[4 * bits :].view(np.float32), np.empty(lists + _HELD_PANELS + 2 * slots, np.int32)
-    work, floats = floats[: 2 * bits].reshape(2, bits), floats[2 * bits :]
-    return _Scratch(
-        work,
-        storage[: 4 * bits].reshape(bits // 4, 16),
-        floats[: PLANES * lists],
-        floats[PLANES * lists : (PLANES + 1) * lists],
-        floats[(PLANES + 1) * lists : (PLANES + 2) * lists],
-        numbers[:lists],
-        floats[(PLANES + 2) * lists :],
-        numbers[lists : lists + _HELD_PANELS],
-        numbers[lists + _HELD_PANELS : lists + _HELD_PANELS + slots],
-        numbers[lists + _HELD_PANELS + slots :],
+def _new_shortlists(count: int, room: int) -> Shortlists:
+    shape = count, -(-room // GROUP) * GROUP + GROUP
+    return Shortlists(np.empty(shape, np.float32), np.empty(shape, np.int32), np.zeros(count, np.int64))
+
+
+@allocating_kernel
+def _new_block(count: int, coded: Coded, room: int) -> _Block:
+    bits, lists = 2 * coded.flips.shape[1], coded.weights.shape[1]
+    storage = np.empty(count * 4 * bits + 64, np.uint8)
+    tables = storage[-np.int64(storage.ctypes.data) & 63 :][: count * 4 * bits]  # from the start of a cache line
+    return _Block(
+        np.empty(count, QUERY),
+        tables.reshape(count, bits // 4, 16),
+        np.empty((2, bits), np.float32),
+        _new_shortlists(min(count, _TOGETHER), max(PLANES * lists, room)),
+        np.empty(lists, np.float32),
+        np.empty(lists, np.float32),
     )
 
 
 @allocating_kernel
-def fill_nearness(nearness: Array, lengths: Array, queries: Array, basis: Basis, centroids: Centroids) -> None:
+def fill_nearness(nearness: Array, lengths: Array, queries: Array, coded: Coded) -> None:
     """Give each query's nearness to each list as a search finds it, and the query's length."""
-    scratch = _new_scratch(2 * basis.flips.shape[1], nearness.shape[1])
-    for number in range(len(queries)):
-        lengths[number] = _route(scratch, queries, number, basis, centroids).length
+    block, numbers = _new_block(len(queries), coded, np.int64(0)), np.arange(len(queries))
+    for number in numbers:
+        _prepare(block, coded, queries, number)
+        _scan_planes(block, coded, numbers[number : number + 1])
+        _find_nearness(block, coded, 0, block.queries[number].along_mean)
+        lengths[number] = block.queries[number].length
         for place in range(nearness.shape[1]):
-            nearness[number, place] = scratch.nearness[place]
+            nearness[number, place] = block.nearness[place]
 
 
 @allocating_kernel
@@ -246,45 +278,30 @@ def probe(
     hit_query: Array,
     hit_row: Array,
     hit_score: Array,
-    first: int,
-    stop: int,
-    queries: Array,
-    defined: Array,
-    cutoffs: Array,
+    given: tuple[Array, Array, Array],
     k: int,
     rules: Rules,
     live: Array,
     stored: tuple[Array, Array, bool],
-    basis: Basis,
-    centroids: Centroids,
-    coded: tuple[Array, Array, Array],
+    coded: Coded,
     reach: Array,
     margin: float,
-) -> tuple[int, int]:
-    """Fill in the sorted hits of queries from `first`, while there is room. Return their count, and the next query.
+) -> int:
+    """Fill in the hits of a block of (queries, defined, cutoffs), and count them.
 
-    A `k` of 0 is no limit. `stored` is (matrix, checksums, cosine), and `coded` is (panels, each list's first panel and
-    then the end, each slot's row). A row is scored if its estimate is within `margin` standard errors of the cut-off.
+    Under a `k`, there must be room for k a query, and they come sorted. With a `k` of 0 they do not, and a count past
+    the room means that the search was given up. `stored` is (matrix, checksums, cosine). A row is scored if its estimate
+    is within `margin` standard errors of the cut-off.
     """
-    scratch = _new_scratch(2 * basis.flips.shape[1], centroids.weights.shape[1])
-    count = read = 0
-    for number in range(first, stop):
-        room = len(hit_row) - count
-        if read > _BUDGET_BYTES or not room:
-            return count, number
-        if not defined[number]:
-            continue
-        is_capped = 0 < k <= room
-        heap = hit_row[count : count + (k if is_capped else room)]
-        query = _route(scratch, queries, number, basis, centroids)
-        size, bytes_read = _search(
-            heap, is_capped, scratch, query, queries, number, cutoffs[number], coded, stored, rules, live, reach, margin
-        )
-        if size == room and not is_capped:
-            return count, number
-        sort_heap(heap, size)
-        for place in range(count, count + size):
-            key = hit_row[place]
-            hit_query[place], hit_row[place], hit_score[place] = number, key & (MOST_ROWS - 1), score_of(~(key >> 32))
-        count, read = count + size, read + bytes_read
-    return count, stop
+    count, lists, room = len(given[0]), coded.weights.shape[1], min(256 + 12 * k, 8192)
+    block, held = _new_block(count, coded, 8 * room), _new_shortlists(count, room)
+    taken = np.empty(block.brief.uppers.shape[1], np.float32), np.empty(block.brief.uppers.shape[1], np.int32)
+    matrix, checksums, cosine = stored
+    found = hit_row, hit_query, np.zeros(1, np.int64)
+    scoring = Scoring(given[0], matrix, checksums, cosine, coded.slot_rows, rules, live, k, *found, taken)
+    active, most_visits = np.empty(count, np.int64), _TOGETHER * lists + 128 * (count - 1)
+    visits, ordered = np.empty(most_visits, _VISIT), np.empty(most_visits, _VISIT)
+    planning = visits, ordered, np.empty(lists + 1, np.int32), np.arange(lists, dtype=np.int32)
+    active = active[: _start(active, block, coded, given, reach)]
+    _search(block, coded, scoring, held, active, planning, reach, np.float32(margin))
+    return _finish(hit_score, block, scoring)

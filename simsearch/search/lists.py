@@ -4,25 +4,27 @@ import math
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lookup import PANEL_SLOTS
-from simsearch.kernels.probing import Centroids, fill_nearness, probe
-from simsearch.kernels.signs import Basis
+from simsearch.kernels.probing import Coded, fill_nearness, probe
 from simsearch.kernels.visits import ALLOWED
 from simsearch.progress import progress
 from simsearch.search.corpus import Corpus
-from simsearch.search.hits import Hits, concatenate, require_few_hits
+from simsearch.search.hits import Hits, best, concatenate, require_few_hits
 from simsearch.search.reach import DEPTHS, at_depth, rules_for
 from simsearch.search.rows import Rows
 from simsearch.search.schedule import Request
 from simsearch.search.sign_codes import code_lists
 
-_TASK_QUERIES = 16, 320  # the fewest that repay a thread, and the most that one takes at once
-_USUAL_HITS = 256  # per query: the room to start with
+_FEW_QUERIES = 16  # fewer do not repay a second thread
+_MOST_PAIRS = 3 << 30  # of query and row in one block, which cannot be interrupted: at worst a second or two
+_MOST_KEYS = 1 << 17  # of one block's hits under k
+_USUAL_HITS = 128  # per query without k: the room to start with
 _ALL_LIVE = frozen(np.empty(0, bool))
 _SAMPLED_PLACES = np.sort(np.random.default_rng(0).random(256))
 
@@ -44,11 +46,7 @@ class Lists:
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self.arrays = arrays = {name: frozen(array) for name, array in arrays.items()}
-        self._basis, self._centroids = (
-            Basis(arrays["mean"], arrays["flips"]),
-            Centroids(arrays["planes"], arrays["weights"]),
-        )
-        self._coded = arrays["panels"], arrays["bounds"], arrays["slot_rows"]
+        self._coded = Coded(*(arrays[name] for name in Coded._fields))
         self._plans: dict[int | None, tuple[Array, float]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -74,7 +72,7 @@ class Lists:
 
     def of_rows(self, row_count: int) -> Array:
         """Return each row's list, or -1."""
-        _panels, bounds, slot_rows = self._coded
+        bounds, slot_rows = self._coded.bounds, self._coded.slot_rows
         lists = np.full(row_count + 1, -1, np.int32)  # the last is for empty slots
         lists[slot_rows] = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), PANEL_SLOTS * np.diff(bounds))
         return lists[:-1]
@@ -86,10 +84,10 @@ class Lists:
     def nearness(self, queries: Array) -> tuple[Array, Array]:
         """Return each query's nearness to each list, and the queries' lengths."""
         nearness, lengths = (
-            np.empty((len(queries), self._centroids.weights.shape[1]), np.float32),
+            np.empty((len(queries), self._coded.weights.shape[1]), np.float32),
             np.empty(len(queries)),
         )
-        fill_nearness(nearness, lengths, queries, self._basis, self._centroids)
+        fill_nearness(nearness, lengths, queries, self._coded)
         return nearness[:, : len(self.centroids)], lengths
 
     def _plan(self, depth: int | None) -> tuple[Array, float]:
@@ -100,42 +98,42 @@ class Lists:
 
     def search(self, rows: Rows, request: Request, live: Array | None) -> Hits:
         """Search the rows that these lists were made of. A query's hits do not depend on the other queries."""
-        queries, cutoffs, _groups, rules, k, max_hits, _engine = request
-        live = _ALL_LIVE if live is None else frozen(live)
+        k, query_count, live = request.k, len(request.cutoffs), _ALL_LIVE if live is None else frozen(live)
         # Leaving rows out pushes the k-th hit deeper.
-        depth = k and round(min(k / _share(rules[ALLOWED]) / _share(live), DEPTHS[-1]))
-        stored = rows.unchecked, rows.checksums, rows.metric == "cosine"
-        given = queries.matrix, queries.defined, cutoffs, k or 0, rules, live
-        own = stored, self._basis, self._centroids, self._coded, *self._plan(depth)
+        depth = k and round(min(k / _share(request.rules[ALLOWED]) / _share(live), DEPTHS[-1]))
+        shared = live, (rows.unchecked, rows.checksums, rows.metric == "cosine"), self._coded, *self._plan(depth)
+        if query_count < _FEW_QUERIES:
+            return _search_block(request, shared, 0)
         lock, hit_count = threading.Lock(), 0
 
-        def search_span(first: int, stop: int) -> Hits:
+        def search_span(span: tuple[int, int]) -> Hits:
             nonlocal hit_count
-            parts, room = [], (stop - first) * min(k or _USUAL_HITS, _USUAL_HITS)
-            while True:
-                found = Hits.empty(room)
-                count, following = probe(*found, first, stop, *given, *own)
-                parts.append(found if count == room else found.take(slice(count)))
-                with lock:
-                    hit_count += count
-                is_stuck = following == first  # one query has at least as many hits as there is room
-                require_few_hits(hit_count + room * is_stuck, max_hits)
-                if following == stop:
-                    return concatenate(parts)
-                parallel.checkpoint()
-                first, room = following, 8 * room if is_stuck else room
-
-        if len(cutoffs) < _TASK_QUERIES[0]:
-            return search_span(0, len(cutoffs))
-
-        def run_task(span: tuple[int, int]) -> Hits:
-            hits = search_span(*span)
+            hits = _search_block(request.take(slice(*span)), shared, hit_count)
+            with lock:
+                hit_count += len(hits.row)
+            require_few_hits(hit_count, request.max_hits)
             advance(span[1] - span[0])
-            return hits
+            return hits._replace(query=hits.query + span[0])
 
-        most = min(_TASK_QUERIES[1], -(-len(cutoffs) // parallel.thread_count()))
-        with progress("Searching", len(cutoffs)) as advance:
-            return concatenate(parallel.run(run_task, parallel.spans(len(cutoffs), most)))
+        # With about a query for each list, the lists are read few times, and the queries' tables stay in the cache.
+        limits = len(self.centroids), _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
+        most = max(1, min(*limits, -(-query_count // parallel.thread_count())))
+        with progress("Searching", query_count) as advance:
+            return concatenate(parallel.run(search_span, parallel.spans(query_count, most)))
+
+
+def _search_block(request: Request, shared: tuple[Any, ...], hits_elsewhere: int) -> Hits:
+    queries, cutoffs, _groups, rules, k, max_hits, _engine = request
+    room = len(cutoffs) * (k or _USUAL_HITS)
+    while True:
+        hits = Hits.empty(room)
+        count = probe(*hits, (queries.matrix, queries.defined, cutoffs), k or 0, rules, *shared)
+        require_few_hits(hits_elsewhere + count, max_hits)
+        if count <= room:
+            hits = hits if count == room else hits.take(slice(count))
+            return hits if k else best(hits, len(cutoffs), None)
+        parallel.checkpoint()
+        room = 4 * count if max_hits is None else min(4 * count, max_hits)
 
 
 class ListedCorpus(Corpus):

@@ -28,7 +28,7 @@ def _basis(centroids: Array) -> Basis:
 
 
 def _code_centroids(centroids: Array, basis: Basis) -> tuple[Array, Array, Array]:
-    """Return the planes and weights of `kernels.probing.Centroids`, and the unit directions that the planes sum to."""
+    """Return the planes and weights of `kernels.probing.Coded`, and the unit directions that the planes sum to."""
     count, bits = -(-len(centroids) // GROUP) * GROUP, 2 * basis.flips.shape[1]
     rotated, weights = np.zeros((count, bits), np.float32), np.full((2, count), np.nan, np.float32)
     rotate_rows(rotated, weights[0], frozen(centroids), basis)

@@ -1,0 +1,124 @@
+"""The rows that a scan of sign codes holds for each query, until they get exact scores.
+
+Estimates are for the query scaled to unit length, so its length changes nothing but the exact scores.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simsearch.kernels.checksums import require_intact
+from simsearch.kernels.jit import Array, helper, subroutine
+from simsearch.kernels.picking import GROUP, bar_for, copy_between, keep_best
+from simsearch.kernels.rowwise import cosine_of, dot_of
+from simsearch.kernels.selection import _prefetch, score_of, sort_key
+from simsearch.kernels.visits import Rules, admits, ceiling_of
+
+_ROWS_AHEAD = 2
+
+# What is known of a query while it is searched.
+QUERY = np.dtype(
+    [
+        ("length", np.float64),
+        ("along_mean", np.float32),
+        ("squares", np.float32),  # of what is not along the mean
+        ("step", np.float32),  # of its tables
+        ("zero", np.float32),
+        ("cutoff", np.float32),  # the least score that can still be in its result
+        ("least", np.float32),  # the same, at unit length
+        ("nearest", np.float32),  # the nearness of its first list
+        ("sure", np.float32),  # it probes every list that is this near, whatever it finds
+        ("reached", np.float32),  # it has probed every list that is this near
+        ("probed", np.int32),
+        ("rule", np.int32),
+        ("hits", np.int32),
+    ]
+)
+
+
+class Shortlists(NamedTuple):
+    """A row for each query. The rows are `GROUP` longer than may be used."""
+
+    uppers: Array  # an estimate plus its margin of error
+    slots: Array
+    counts: Array
+
+
+class Scoring(NamedTuple):
+    queries: Array
+    matrix: Array
+    checksums: Array
+    cosine: bool
+    slot_rows: Array
+    rules: Rules
+    live: Array
+    k: int  # 0 for no limit
+    keys: Array  # sort keys: under k, a heap for each query; otherwise all the hits, as they are found
+    owners: Array  # without k, the query of each key
+    total: Array  # without k, one number: how many keys there are, or more if they did not fit
+    taken: tuple[Array, Array]  # scratch, as long as any shortlist
+
+
+@helper
+def set_cutoff(query: Any, cutoff: float) -> None:
+    scaled = cutoff / query.length
+    query.cutoff, query.least = cutoff, scaled * (1 - 1e-6 if scaled > 0 else 1 + 1e-6)  # covers float32 arithmetic
+
+
+@helper
+def _admit(scoring: Scoring, number: int, slots: Array) -> int:
+    """Turn slots into rows in place, less those that the query may not match, and count them."""
+    for place in range(len(slots)):
+        slots[place] = scoring.slot_rows[np.uint32(slots[place])]
+    count = 0
+    for row in slots:
+        slots[count] = row
+        count += admits(scoring.rules, number, row) and (len(scoring.live) == 0 or scoring.live[row])
+    return count
+
+
+@helper
+def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
+    queries, matrix, k, width = scoring.queries, scoring.matrix, scoring.k, scoring.matrix.shape[1]
+    heap, ceiling = scoring.keys[number * k : (number + 1) * k], ceiling_of(scoring.rules, number)
+    for row in rows:  # so that all their pages are looked up at once
+        _prefetch(matrix, np.int64(row) * width)
+        _prefetch(matrix, np.int64(row) * width + width - 1)
+    for place in range(-_ROWS_AHEAD, len(rows)):
+        if place + _ROWS_AHEAD < len(rows):
+            for element in range(16, width, 16):
+                _prefetch(matrix, np.int64(rows[place + _ROWS_AHEAD]) * width + element)
+        if place < 0:
+            continue
+        row = np.int64(rows[place])
+        require_intact(matrix, scoring.checksums, row)
+        exact = cosine_of(queries, number, matrix, row) if scoring.cosine else dot_of(queries, number, matrix, row, 1.0)
+        score = np.float32(exact) + np.float32(0.0)  # -0.0 must tie with 0.0
+        if not query.cutoff <= score <= ceiling:
+            continue
+        if k:
+            query.hits = keep_best(heap, query.hits, sort_key(score, row))
+            continue
+        if scoring.total[0] < len(scoring.keys):
+            scoring.keys[scoring.total[0]], scoring.owners[scoring.total[0]] = sort_key(score, row), number
+        else:
+            query.least = np.inf  # the search has to start again with more room
+        scoring.total[0] += 1
+    if k and query.hits == k:
+        set_cutoff(query, score_of(~(heap[0] >> 32)))
+
+
+@subroutine
+def settle(scoring: Scoring, query: Any, number: int, held: Shortlists, place: int, most_left: int) -> None:
+    """Score a query's likeliest rows, which rule out most others, until it has k hits and few enough rows are left."""
+    uppers, slots, count = held.uppers[place], held.slots[place], held.counts[place]
+    wanted = scoring.k + scoring.k // 2 + 1 if scoring.k else count
+    while count > most_left or (count and query.hits < scoring.k):
+        for padding in range(GROUP):
+            uppers[count + padding] = np.nan
+        shortlist = uppers[: -(-count // GROUP) * GROUP], slots
+        bar = bar_for(shortlist[0], query.least, wanted)
+        taken = scoring.taken[1][: copy_between(scoring.taken, shortlist, bar, np.float32(np.inf))]
+        _score(scoring, query, number, taken[: _admit(scoring, number, taken)])
+        count, wanted = copy_between((uppers, slots), shortlist, query.least, bar), 2 * wanted
+    held.counts[place] = count

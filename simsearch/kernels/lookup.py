@@ -93,9 +93,13 @@ def scan_panels(
 ) -> Any:
     """Work out a value for each row of some panels and each member, and append those that are high enough.
 
-    A member is (query, place, a, b, c, d, least). Its value is a ALONG_MEAN + b ALONG_CENTROID + (c sum + d) SIGN_SCALE,
-    where the sum is of the row's entries in `tables[query]`. If that reaches `least`, it goes to `values[place]` and the
-    row's slot to `slots[place]`, after the `counts[place]` that are there. There must be room for every row.
+    A member is (query, place, a, b, c, d, least). Its value for a row is
+
+        a ALONG_MEAN + b ALONG_CENTROID + (c sum + d) SIGN_SCALE
+
+    where the sum is of the row's entries in `tables[query]`. If that reaches `least`, it goes to `values[place]` and
+    the row's slot to `slots[place]`, after the `counts[place]` that are there. There must be room for every row.
+    A member with no `least` gets just the values, of all the rows.
 
     `span` is (first, stop, end, following). For prefetching, the scan is said to go on at `following` after `end`.
     """
@@ -124,13 +128,17 @@ def scan_panels(
             own_slots = builder.add(first_slot, _NUMBERS(list(range(PANEL_SLOTS))))
 
             for (_query, place, *scalars), sums, count in zip(given, all_sums, own_counts, strict=True):
-                a, b, c, d, least = (emit.splat(builder, scalar, PANEL_SLOTS) for scalar in scalars)
+                a, b, c, d, *least = (emit.splat(builder, scalar, PANEL_SLOTS) for scalar in scalars)
                 value = builder.fmul(a, terms[ALONG_MEAN])
                 value = _multiply_add(builder, b, terms[ALONG_CENTROID], value)
                 value = _multiply_add(builder, _multiply_add(builder, c, sums, d), terms[SIGN_SCALE], value)
                 held = builder.load(count)
                 targets = [address(number, [place, held], INT64(PANEL_SLOTS)) for number in (0, 1)]
-                added = emit_append(builder, builder.fcmp_ordered(">=", value, least), (value, own_slots), targets)
+                if least:
+                    added = emit_append(builder, builder.fcmp_ordered(">=", value, *least), (value, own_slots), targets)
+                else:
+                    emit.store(builder, value, targets[0])
+                    added = INT64(PANEL_SLOTS)
                 builder.store(builder.add(held, added), count)
 
     return types.void(values, slots, counts, panels, types.UniTuple(types.int64, 4), tables, members), generate

@@ -63,7 +63,9 @@ def emit_append(builder: Any, mask: Any, vectors: Sequence[Any], targets: Sequen
     with builder.if_then(is_due):
         for vector, target in zip(vectors, targets, strict=True):
             name = f"llvm.experimental.vector.compress.{emit.vector_suffix(vector.type)}"
-            emit.store(builder, emit.call(builder, name, vector.type, [vector, mask, vector.type(ir.Undefined)]), target)
+            emit.store(
+                builder, emit.call(builder, name, vector.type, [vector, mask, vector.type(ir.Undefined)]), target
+            )
     return builder.ctpop(bits)
 
 
@@ -85,7 +87,7 @@ def _append_between(typing: Any, out: Any, count: Any, given: Any, start: Any, l
 
 @subroutine
 def copy_between(out: tuple[Array, Array], given: tuple[Array, Array], low: Any, high: Any) -> int:
-    """Copy the (numbers, int32 labels) from `low` up to but not including `high`, and count them. It can work in place."""
+    """Copy the (numbers, int32 labels) from `low` to just under `high`, and count them. It works in place too."""
     count = 0
     for start in range(0, len(given[0]), LANES):
         count += _append_between(out, count, given, start, low, high)

@@ -1,8 +1,8 @@
 """Searches inverted lists by need.
 
-A query ranks the lists, and scans the nearest few for a first cut-off. Its rule then names the other lists that it needs.
-Those are scanned list by list, for all the queries of a block together, so that a list is read from memory once. A query
-that needs very many takes them over several rounds, since its cut-off may yet rise.
+A query ranks the lists, and scans the nearest few for a first cut-off. Its rule then names the other lists that it
+needs. Those are scanned list by list, for all the queries of a block together, so that a list is read from memory once.
+A query that needs very many takes them over several rounds, since its cut-off may yet rise.
 """
 
 import math
@@ -60,7 +60,7 @@ def _prepare(block: _Block, coded: Coded, matrix: Array, number: int) -> None:
 def _router(block: _Block, numbers: Array, place: int) -> tuple[Any, ...]:
     query, nothing = block.queries[numbers[place]], np.float32(0)
     block.brief.counts[place] = 0
-    return numbers[place], place, nothing, nothing, query.step, query.zero, np.float32(-np.inf)
+    return numbers[place], place, nothing, nothing, query.step, query.zero
 
 
 @helper
@@ -92,12 +92,16 @@ def _member(block: _Block, visit: Any, shift: int, margin: Any) -> tuple[Any, ..
     number, query = np.int64(visit.query), block.queries[visit.query]
     rest = max(query.squares - visit.along * visit.along, np.float32(0))
     # Rounding the tables blurs a row's own sum, and through the centroid's sum it blurs the query's part along that.
-    error = math.sqrt(np.float32(ERROR**2) * rest + np.float32(block.tables.shape[1] * 8 / 12) * query.step * query.step)
+    error = math.sqrt(
+        np.float32(ERROR**2) * rest + np.float32(block.tables.shape[1] * 8 / 12) * query.step * query.step
+    )
     return number, number - shift, query.along_mean, visit.along, query.step, query.zero + margin * error, query.least
 
 
 @subroutine
-def _scan(block: _Block, coded: Coded, scoring: Scoring, visits: Array, held: Shortlists, shift: int, margin: Any) -> None:
+def _scan(
+    block: _Block, coded: Coded, scoring: Scoring, visits: Array, held: Shortlists, shift: int, margin: Any
+) -> None:
     """Make these visits, which are in order of list. A query's shortlist is the one at its number less `shift`."""
     (uppers, slots, counts), room = held, held.uppers.shape[1] - GROUP
     first = following = 0
@@ -112,7 +116,14 @@ def _scan(block: _Block, coded: Coded, scoring: Scoring, visits: Array, held: Sh
             stop = end
             for visit in own:
                 if counts[visit.query - shift] + PANEL_SLOTS > room:
-                    settle(scoring, block.queries[visit.query], np.int64(visit.query), held, visit.query - shift, np.int64(0))
+                    settle(
+                        scoring,
+                        block.queries[visit.query],
+                        np.int64(visit.query),
+                        held,
+                        visit.query - shift,
+                        np.int64(0),
+                    )
                 stop = min(stop, panel + (room - counts[visit.query - shift]) // PANEL_SLOTS)
             span, lead = (panel, stop, end, next_panel), _member(block, own[0], shift, margin)
             if len(own) == 1:
@@ -181,7 +192,10 @@ def _search(
                 _find_nearness(block, coded, place, query.along_mean)
                 least_lists = int(reach[query.rule, LEAST_LISTS])
                 if not query.probed:
-                    query.nearest, query.sure = extremes(block.nearness)[1], bar_for(block.nearness, lowest, least_lists)
+                    query.nearest, query.sure = (
+                        extremes(block.nearness)[1],
+                        bar_for(block.nearness, lowest, least_lists),
+                    )
                 if not query.probed and scoring.k:
                     bar = bar_for(block.nearness, query.sure, 1 + least_lists // _FIRST_SHARE)
                     first_visits = ordered[: _plan(ordered, block, scoring, every_list, number, bar)]
@@ -205,7 +219,9 @@ def _search(
             if place < done:
                 settle(scoring, query, number, held, number, np.int64(0))
             active[left] = number
-            left += place >= done or (_needed_nearness(query, reach) < query.reached and query.probed < len(coded.bounds) - 1)
+            left += place >= done or (
+                _needed_nearness(query, reach) < query.reached and query.probed < len(coded.bounds) - 1
+            )
         active = active[:left]
 
 
@@ -290,8 +306,8 @@ def probe(
     """Fill in the hits of a block of (queries, defined, cutoffs), and count them.
 
     Under a `k`, there must be room for k a query, and they come sorted. With a `k` of 0 they do not, and a count past
-    the room means that the search was given up. `stored` is (matrix, checksums, cosine). A row is scored if its estimate
-    is within `margin` standard errors of the cut-off.
+    the room means that the search was given up. `stored` is (matrix, checksums, cosine). A row is scored if its
+    estimate is within `margin` standard errors of the cut-off.
     """
     count, lists, room = len(given[0]), coded.weights.shape[1], min(256 + 12 * k, 8192)
     block, held = _new_block(count, coded, 8 * room), _new_shortlists(count, room)

@@ -11,7 +11,7 @@ from simsearch.kernels.checksums import require_intact
 from simsearch.kernels.jit import Array, helper, subroutine
 from simsearch.kernels.picking import GROUP, bar_for, copy_between, keep_best
 from simsearch.kernels.rowwise import cosine_of, dot_of
-from simsearch.kernels.selection import _prefetch, score_of, sort_key
+from simsearch.kernels.selection import fetch_soon, score_of, sort_key
 from simsearch.kernels.visits import Rules, admits, ceiling_of
 
 _ROWS_AHEAD = 2
@@ -82,12 +82,12 @@ def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
     queries, matrix, k, width = scoring.queries, scoring.matrix, scoring.k, scoring.matrix.shape[1]
     heap, ceiling = scoring.keys[number * k : (number + 1) * k], ceiling_of(scoring.rules, number)
     for row in rows:  # so that all their pages are looked up at once
-        _prefetch(matrix, np.int64(row) * width)
-        _prefetch(matrix, np.int64(row) * width + width - 1)
+        fetch_soon(matrix, np.int64(row) * width)
+        fetch_soon(matrix, np.int64(row) * width + width - 1)
     for place in range(-_ROWS_AHEAD, len(rows)):
         if place + _ROWS_AHEAD < len(rows):
             for element in range(16, width, 16):
-                _prefetch(matrix, np.int64(rows[place + _ROWS_AHEAD]) * width + element)
+                fetch_soon(matrix, np.int64(rows[place + _ROWS_AHEAD]) * width + element)
         if place < 0:
             continue
         row = np.int64(rows[place])

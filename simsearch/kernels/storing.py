@@ -65,13 +65,6 @@ def find_first_copies(firsts: Array, table: Array, places: Array, bits: Array, g
 
 
 @kernel
-def add_rows(sums: Array, matrix: Array, rows: Array, labels: Array) -> None:
-    for place in range(len(rows)):
-        for start in range(0, matrix.shape[1], LANES):
-            store(sums, labels[place], start, load(sums, labels[place], start) + load(matrix, rows[place], start))
-
-
-@kernel
 def move_rows(sums: Array, matrix: Array, rows: Array, sources: Array, targets: Array) -> None:
     """Add each row to its target's sum, and take it from its source's unless that is -1."""
     for place in range(len(rows)):

@@ -10,28 +10,29 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.errors import Option, OptionError
-from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.jit import Array
 from simsearch.kernels.quantise import HUGE
-from simsearch.kernels.storing import add_rows
+from simsearch.kernels.storing import move_rows
 from simsearch.options import finite_number
 from simsearch.progress import progress
 from simsearch.search.driver import ResultLimit, Wanted, search_all
 from simsearch.search.hits import Hits
 from simsearch.search.keyed_rows import KeyedRows
+from simsearch.search.kmeans import directions, kmeans, nearest_centroids
 from simsearch.search.lists import ListedCorpus, Lists
 from simsearch.search.reach import MOST_HITS, THINNING, Evidence, fit_rules, surely_reached
-from simsearch.search.router import Router
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
 from simsearch.search.sign_codes import code_lists
 
 SAMPLE_QUERIES = 2000
 FEWEST_ROWS = 20_000  # fewer rows are searched exactly
-_ROWS_PER_LIST = (16, 16, 24, 32, 48, 64)  # in each round of k-means but the last, which takes all rows
+_ROWS_PER_LIST = 64  # in the sample that is clustered
+_SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
 _CODES_SHARE = 0.15  # of the hits that may be missed, those expected to be lost to the codes and not to unprobed lists
-_BLOCK_BYTES = 64 << 20
+_BLOCK_BYTES = 32 << 20
 
 
 def check_recall(recall: float) -> float:
@@ -49,13 +50,38 @@ def train_lists(rows: Rows, recall: float, sample: Rows | None) -> Lists | None:
     if check_recall(recall) == 1 or len(rows) - rows.undefined < FEWEST_ROWS:
         return None
     shuffled = _shuffled(rows)
-    count, held_out, others = list_count(len(shuffled)), shuffled[:SAMPLE_QUERIES], shuffled[SAMPLE_QUERIES:]
-    rounds = [*(np.sort(others[: count * size]) for size in _ROWS_PER_LIST), np.sort(others)]
-    with progress("Building inverted lists", sum(map(len, rounds))) as advance:
-        lists = np.full(len(rows), -1, np.int32)
-        router, lists[rounds[-1]] = _cluster(rows.matrix, rounds, count, advance)
-        lists[held_out] = _assign(router, rows.matrix, held_out, advance)
-    return lists_around(rows, router.centroids, lists, recall, sample)
+    count = list_count(len(shuffled))
+    size = min(count * _ROWS_PER_LIST, int(max(_SAMPLE_BYTES / (4 * rows.width), _SAMPLE_SHARE * len(rows))))
+    with progress("Building inverted lists", 2 * size + len(rows)) as advance:
+        clustered = _directions(rows.take(shuffled[SAMPLE_QUERIES:][:size]))
+        clustered = clustered.take(clustered.defined) if clustered.undefined else clustered
+        centroids = kmeans(clustered, count, rounds=1, advance=lambda share: advance(2 * size * share))
+        del clustered
+        if not len(centroids):
+            return None
+        centroids, lists = _assign(rows, centroids, shuffled[:SAMPLE_QUERIES], advance)
+    return lists_around(rows, centroids, lists, recall, sample)
+
+
+def _directions(rows: Rows) -> Rows:
+    return rows if rows.metric == "cosine" else directions(rows.matrix)
+
+
+def _spans(rows: Rows) -> list[tuple[int, int]]:
+    return parallel.spans(len(rows), max(1, _BLOCK_BYTES // (4 * rows.width)))
+
+
+def _assign(rows: Rows, centroids: Array, held_out: Array, advance: Callable[[float], None]) -> tuple[Array, Array]:
+    """Put each row in its nearest list. Return the directions of the lists' means, and each row's list or -1."""
+    lists, sums = np.where(rows.defined, np.int32(0), np.int32(-1)), centroids.astype(np.float64)
+    for start, stop in _spans(rows):
+        block = _directions(rows.take(slice(start, stop)))
+        nearest = nearest_centroids(centroids, block)
+        lists[start + nearest.query] = nearest.row
+        counted = nearest.take(~np.isin(start + nearest.query, held_out))
+        move_rows(sums, block.matrix, counted.query, np.full(len(counted.row), -1), counted.row)
+        advance(stop - start)
+    return directions(sums).matrix, lists
 
 
 def _shuffled(rows: Rows) -> Array:
@@ -72,7 +98,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
         shuffled = _shuffled(rows)
         own_rows = shuffled[:SAMPLE_QUERIES].astype(np.int64) if sample is None else None
         queries = sample if own_rows is None else rows.take(own_rows)
-        spans = parallel.spans(len(rows), max(1, _BLOCK_BYTES // (4 * rows.width)))
+        spans = _spans(rows)
         true = _true_hits([_Block(rows, slice(*span), advance) for span in spans], queries, own_rows)
         few = np.array_split(np.sort(shuffled[::-THINNING]), -(-len(spans) // THINNING))
         thinned = _true_hits([_Block(rows, numbers, advance) for numbers in few], queries, own_rows)
@@ -85,7 +111,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     counts, tenth = np.bincount(true.query, minlength=len(queries)).clip(max=10), true.kth_scores(len(queries), 10)
     for misses in (1 - recall) * 0.7 ** np.arange(6):
         arrays |= fit_rules(*evidence, 1 - (1 - _CODES_SHARE) * misses, len(centroids))
-        arrays["margin"] = np.array(max(1.0, -NormalDist().inv_cdf(0.8 * misses)))
+        arrays["margin"] = np.array(-NormalDist().inv_cdf(1.6 * min(misses, 0.1)))
         hits = search(ListedCorpus(rows, Lists(arrays)), queries, k=10, skip=own_rows)
         recalls = (
             np.bincount(hits.query, hits.score >= tenth[hits.query], len(queries))[counts > 0] / counts[counts > 0]
@@ -95,42 +121,6 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     if recalls.mean() < recall:
         return None
     return Lists(arrays | {"measured_recall": np.array(recalls.mean())})
-
-
-def _assign(router: Router, matrix: Array, rows: Array, advance: Callable[[float], None]) -> Array:
-    def assign(span: tuple[int, int]) -> Array:
-        nearest = router.nearest(frozen(matrix.take(rows[slice(*span)], axis=0)), 1)[:, 0]
-        advance(len(nearest))
-        return nearest
-
-    return np.concatenate(parallel.run(assign, parallel.spans(len(rows), 1024)))
-
-
-def _router(matrix: Array, rows: Array, labels: Array, count: int, random: np.random.Generator) -> Router:
-    """Return the direction of each list's mean. An empty list starts again from a random row."""
-
-    def add(span: tuple[int, int]) -> Array:
-        sums = np.zeros((count, matrix.shape[1]))
-        add_rows(sums, matrix, rows[slice(*span)], labels[slice(*span)])
-        return sums
-
-    half = len(rows) // 2  # fixed, so that the sums do not depend on the threads
-    sums = np.add(*parallel.run(add, [(0, half), (half, len(rows))]))
-    empty = np.bincount(labels, minlength=count) == 0
-    sums[empty] = matrix[random.choice(rows, np.count_nonzero(empty))]
-    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-    return Router(np.divide(sums, lengths, out=sums, where=lengths > 0).astype(np.float32))
-
-
-def _cluster(matrix: Array, rounds: list[Array], count: int, advance: Callable[[float], None]) -> tuple[Router, Array]:
-    """Spherical k-means, with a round for each set of rows. Return the last round's lists too."""
-    random = np.random.default_rng(0)
-    labels = np.arange(count)
-    router = _router(matrix, random.choice(rounds[0], count, replace=False), labels, count, random)
-    for rows in rounds:
-        labels = _assign(router, matrix, rows, advance)
-        router = _router(matrix, rows, labels, count, random)
-    return router, labels
 
 
 @dataclass

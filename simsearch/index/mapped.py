@@ -159,10 +159,7 @@ def gather_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
     return Rows(matrix, np.concatenate([rows.defined[chosen] for rows, chosen in parts]), parts[0][0].metric)
 
 
-def merge_rows(parts: Sequence[tuple[Rows, Array]], width: int) -> Rows:
-    """Like `gather_rows`, but many mapped rows go to another file, since they may not fit in memory."""
-    for rows, chosen in parts:
-        if isinstance(rows, MappedRows) and len(chosen) > stretch_rows(width):
-            with scratch_file(rows.folder) as file:
-                return MappedRows(file, write_rows(file, in_stretches(parts), width), rows.metric, rows.folder)
-    return gather_rows(parts, width)
+def spill_rows(parts: Sequence[tuple[Rows, Array]], width: int, folder: Path) -> Rows:
+    """Like `gather_rows`, but into a temporary file."""
+    with scratch_file(folder) as file:
+        return MappedRows(file, write_rows(file, in_stretches(parts), width), parts[0][0].metric, folder)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ import polars as pl
 from simsearch.errors import DataError
 from simsearch.index import flat
 from simsearch.index.building import new_segment, report_undefined_rows, table_with_ids
-from simsearch.index.mapped import merge_rows
+from simsearch.index.mapped import MappedRows, gather_rows, spill_rows, stretch_rows
 from simsearch.index.segment import Segment
-from simsearch.index.snapshot import Settings, Snapshot
+from simsearch.index.snapshot import Snapshot
 from simsearch.kernels.jit import Array
 from simsearch.search.rows import Rows, read_rows
 from simsearch.tables.inputs import Input
@@ -25,6 +26,8 @@ GROWTH = 3
 # The next save has to write again whatever was merged. So a merge that would disturb more than this share of the saved
 # rows waits until there are too many segments, each of which adds to the time of a search.
 MOST_DISTURBED_SHARE, MOST_SEGMENTS = 0.015, 6
+# In a mapped index, a new segment with more than this share of the rows goes to a temporary file.
+MOST_HELD_SHARE = 0.025
 
 
 class _Part(NamedTuple):
@@ -79,7 +82,7 @@ def apply(
         if added is not None:
             parts.append(_Part(*added, len(added[0]), None))
         width = max(part.rows.width for part in parts)
-        settled = [_settle(before.settings, run, version, width) for run in _runs(parts)]
+        settled = [_settle(before, run, width) for run in _runs(parts)]
         segments, removed_counts = zip(*settled, strict=True)
         next_row_number = before.next_row_number + (0 if added is None else len(added[0]))
         after = Snapshot(before.settings, segments, removed_counts, next_row_number, version)
@@ -115,19 +118,26 @@ def _merged(parts: list[_Part], most_saved_rows: float) -> list[list[_Part]]:
     return runs
 
 
-def _settle(settings: Settings, run: list[_Part], version: int, width: int) -> tuple[Segment, int]:
+def _spill_folder(before: Snapshot, row_count: int, width: int) -> Path | None:
+    """Return where a new segment of this size is kept, or None for memory."""
+    if row_count <= max(stretch_rows(width), MOST_HELD_SHARE * len(before)):
+        return None
+    return next((segment.rows.folder for segment in before.segments if isinstance(segment.rows, MappedRows)), None)
+
+
+def _settle(before: Snapshot, run: list[_Part], width: int) -> tuple[Segment, int]:
     """Return the run as one segment, and how many of its rows are removed."""
-    first = run[0]
+    first, folder = run[0], _spill_folder(before, _live_count(run), width)
     if len(run) == 1 and first.rows.width == width:
-        if first.segment is None:
-            return new_segment(settings, first.rows, first.table.rechunk()), 0
-        if first.can_stay:
+        if first.segment is None and folder is None:
+            return new_segment(before.settings, first.rows, first.table.rechunk()), 0
+        if first.segment is not None and first.can_stay:
             return first.segment, len(first.segment) - first.live_count
 
     parts, tables = [], []
     for rows, table, live_count, segment in run:
-        whole = segment is None or live_count == len(rows)
-        chosen = np.arange(len(rows)) if segment is None or whole else np.flatnonzero(segment.is_live(version))
+        chosen = np.arange(len(rows)) if segment is None else np.flatnonzero(segment.is_live(before.version + 1))
         parts.append((rows, chosen))
-        tables.append(table if whole else table[chosen])
-    return new_segment(settings, merge_rows(parts, width), pl.concat(tables, how="vertical_relaxed", rechunk=True)), 0
+        tables.append(table if live_count == len(rows) else table[chosen])
+    merged = gather_rows(parts, width) if folder is None else spill_rows(parts, width, folder)
+    return new_segment(before.settings, merged, pl.concat(tables, how="vertical_relaxed", rechunk=True)), 0

@@ -127,13 +127,14 @@ def test_a_mapped_index_with_lists_holds_a_tenth_of_its_vectors(tmp_path):
     assert index.nbytes < 40_000 * 384 * 4 / 10
 
 
-def test_a_large_merge_of_mapped_rows_stays_in_a_file(whole, tmp_path, monkeypatch):
+def test_large_updates_of_a_mapped_index_stay_in_files(whole, tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "STRETCH_BYTES", 1 << 16)
     index, in_memory = ss.Index.load(whole, mmap=True), ss.Index.load(whole)
     for each in (index, in_memory):
-        each.upsert(FRAME[::2])
-    (segment,) = index.snapshot.segments
-    assert isinstance(segment.rows, mapped.MappedRows)
+        each.upsert(FRAME[::2])  # which rewrites the first segment
+        each.upsert(FRAME[:1_000])
+        each.upsert(FRAME[:200])
+    assert [isinstance(segment.rows, mapped.MappedRows) for segment in index.snapshot.segments] == [True, True, False]
     index.save(tmp_path)
     assert ss.Index.load(tmp_path).to_frame().equals(in_memory.to_frame())
     assert index.search(FRAME[:50]).equals(in_memory.search(FRAME[:50]))

@@ -1,16 +1,19 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 
 import simsearch as ss
 from tests.search.reference import clustered
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 
@@ -161,9 +164,36 @@ for _ in range(40):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_stored_index_of_format_1_opens(mmap):
-    index = ss.Index.load(Path(__file__).parents[1] / "samples" / "index-v1", mmap=mmap)
+    index = ss.Index.load(SAMPLES / "index-v1", mmap=mmap)
     assert (len(index), index.on, index.id, index.metric, index.undefined_rows) == (401, "emb", "sku", "cosine", 1)
     assert index.get(["p0", "none"]).rows() == [("p0", 0, [1.0, 0.0]), ("none", None, None)]
     assert index.search([0, 1], k=1, columns="step").rows() == [(0, "p100", 1.0, 1, 100)]
     assert "inverted lists" in repr(index)
     assert index.snapshot.settings.sample.matrix.shape == (200, 2)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_stored_index_of_format_2_opens(mmap):
+    """It has a segment with lists and removed rows, one with codes and an undefined row, and sample queries."""
+    index = ss.Index.load(SAMPLES / "index-v2", mmap=mmap)
+    index.verify()
+    assert (len(index), index.on, index.id, index.metric, index.undefined_rows) == (1_489, "emb", "sku", "cosine", 1)
+    steps = [step for step in range(1_489) if step != 5]
+    assert index.to_frame(vectors=False).rows() == [(f"p{step}", step) for step in [*steps, 1_489]]
+    vectors = np.sin(np.outer(np.add(steps, 1), np.sqrt([2, 3, 5, 7, 11, 13])))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    np.testing.assert_allclose(index.to_frame()["emb"][:-1].to_numpy(), vectors, atol=1e-6)
+    assert index.search(vectors, k=1, columns="step")["step"].to_list() == steps
+    assert "inverted lists" in repr(index)
+    assert index.measure_recall(-vectors) > 0.89
+    assert index.snapshot.settings.sample.matrix.shape == (200, 6)
+
+
+def test_format_1_is_saved_again_as_the_latest(tmp_path):
+    folder = shutil.copytree(SAMPLES / "index-v1", tmp_path / "index")
+    before = ss.Index.load(folder).to_frame()
+    with ss.Index.editing(folder) as index:
+        index.remove("p0")
+    assert ss.Index.load(folder).to_frame().equals(before[1:])
+    assert json.loads((folder / "simsearch-index.json").read_text())["format_version"] == 2
+    assert not list(folder.glob("*.safetensors"))

@@ -12,7 +12,7 @@ import numpy as np
 from simsearch.kernels.jit import Array, helper, kernel
 from simsearch.kernels.masks import bit_count, lanes_reaching, lowest_bit
 from simsearch.kernels.quantise import BIAS, ERROR, HIGH_BASE, LARGEST, LOW_BASE, NORM, SLACK
-from simsearch.kernels.selection import ordinal, score_of
+from simsearch.kernels.selection import Compared, ordinal, rescore, score_of
 from simsearch.kernels.tile import PANEL_ROWS, TILE_SLOTS
 from simsearch.kernels.visits import Rules, admits, ceiling_of
 
@@ -148,31 +148,42 @@ def take_lanes(
     return count
 
 
-@kernel
-def move_round(query: Array, row: Array, upper: Array, candidates: Candidates, count: int, first: bool) -> int:
-    """Copy out, and count, the candidates with the k best lower bounds, or else the others that can still be hits."""
-    pairs, bounds, lowers, held, cutoffs, _bars, k, _ascending = candidates
-    for number in range(len(cutoffs) if first else 0):
-        if held[number] > k + 1:
-            _thin(lowers[number], held[number], k)
-            cutoffs[number] = max(cutoffs[number], lowers[number, 0])
-    moved = 0
-    for place in range(count):
-        number = pairs[place, QUERY]
-        query[moved], row[moved], upper[moved] = number, pairs[place, ROW], bounds[place, UPPER]
-        moved += ((bounds[place, LOWER] >= lowers[number, 0]) == first) & (bounds[place, UPPER] >= cutoffs[number])
-    return moved
-
-
-@kernel
-def raise_cutoffs(cutoffs: Array, k: int, query: Array, score: Array, tallies: Array) -> None:
-    """Raise the cut-off of each query that has k of these hits to the worst of them."""
-    counts, worst = tallies[:, 0], tallies[:, 1]
-    for number in range(len(cutoffs)):
+@helper
+def _raise_cutoffs(candidates: Candidates, query: Array, score: Array) -> None:
+    """Raise the cut-off of each query that has k of these hits to the worst of them. The scan is over."""
+    counts, worst = candidates.held, candidates.bars
+    for number in range(len(counts)):
         counts[number], worst[number] = 0, math.inf
     for place in range(len(query)):
         counts[query[place]] += 1
         worst[query[place]] = min(worst[query[place]], score[place])
+    for number in range(len(counts)):
+        if counts[number] >= candidates.k:
+            candidates.cutoffs[number] = worst[number]
+
+
+@kernel
+def score_candidates(
+    query: Array, row: Array, score: Array, candidates: Candidates, count: int, vectors: Compared, rules: Rules
+) -> tuple[int, int]:
+    """Fill in the hits among the first `count` candidates. Return how many there are, and how many were scored.
+
+    Bounds are far wider than the true errors. So those with the k best lower bounds go first, and rule out most others.
+    """
+    pairs, bounds, lowers, held, cutoffs, _bars, k, _ascending = candidates
     for number in range(len(cutoffs)):
-        if counts[number] >= k:
-            cutoffs[number] = worst[number]
+        if held[number] > k + 1:
+            _thin(lowers[number], held[number], k)
+            cutoffs[number] = max(cutoffs[number], lowers[number, 0])
+    kept = scored = 0
+    for is_first in True, False:
+        stop = kept
+        for place in range(count):
+            number = pairs[place, QUERY]
+            query[stop], row[stop], score[stop] = number, pairs[place, ROW], bounds[place, UPPER]
+            stop += ((bounds[place, LOWER] >= lowers[number, 0]) == is_first) & (score[stop] >= cutoffs[number])
+        scored += stop - kept
+        kept += rescore(query[kept:stop], row[kept:stop], score[kept:stop], vectors, cutoffs, rules)
+        if k and is_first:
+            _raise_cutoffs(candidates, query[:kept], score)
+    return kept, scored

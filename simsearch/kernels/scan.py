@@ -30,6 +30,7 @@ from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, STOP_MEMBER, STOP
 
 STRETCH_PANELS = 64
 _STRETCH_SLOTS = STRETCH_PANELS * PANEL_ROWS
+_FEW_QUERIES, _EARLY_LEVELS = 2 * NARROW_QUERIES, 2
 _EACH_QUERY = 0x111111  # the first of each query's four bits in what a leading tile returns
 _BUDGET_WORDS = 50_000_000  # tile calls times words, between looks at Ctrl-C: about a fifth of a second
 # The share of panels that should pass the leading codes, for each share of the dimensions read. Reading deeper would
@@ -39,7 +40,7 @@ _ADJUSTMENT, _MOST_ADJUSTMENT, _LEAST_MARGIN = 0.02, 1.3, 1.0
 
 
 class Shortcut(NamedTuple):
-    """The leading codes of the rows and of the queries, with room for what they rule out."""
+    """The leading codes of the rows and of the queries, and how deep each query reads them."""
 
     packed: Array
     queries: Array
@@ -51,8 +52,14 @@ class Shortcut(NamedTuple):
     margins: Array
     levels: Array
     passed: Array  # for each query, how many panels of this stretch
+    alive: Array  # the panels of this stretch that some query still passes
     waiting: Array  # for each panel of this stretch, how many queries; they are its row of the queues
     results: Array  # for each call of the tile in which anything passed: its first member, and its bits
+
+
+@helper
+def _terms_of(depths: Array, level: int) -> int:
+    return int(TERMS + depths[-1] + DEPTH_TERMS * level)
 
 
 @helper
@@ -76,45 +83,71 @@ def _choose_levels(shortcut: Shortcut, bars: Array, members: Array, queues: Arra
 
 
 @helper
-def _read_leading(shortcut: Shortcut, bars: Array, queues: Array, count: int, start: int, stop: int) -> None:
-    """Queue each of the `count` queries for the panels that it passes, which have the rows from 2."""
-    packed, queries, depths, _usual_reaches, _deviations, _margins, levels, passed, waiting, results = shortcut
-    members, panel_words = queues[1], packed.shape[1] * PANEL_ROWS
-    for panel in range(STRETCH_PANELS):
-        waiting[panel] = 0
-    for slot in range(start, stop if count else start, TILE_SLOTS):
-        panel, panels, level = slot // PANEL_ROWS, panels_from(slot, stop), levels[members[count - 1]]
-        terms = TERMS + depths[-1] + DEPTH_TERMS * level
-        for ahead in range(panel + TILE_PANELS, panel + 2 * TILE_PANELS):
-            for word in SCALE, BIAS:
-                fetch_soon(packed, ahead * panel_words + word * PANEL_ROWS)
-            for word in range(TERMS, TERMS + depths[level]):
-                fetch_soon(packed, ahead * panel_words + word * PANEL_ROWS)
-            for word in DEPTH_SUM, REACH:
-                fetch_soon(packed, ahead * panel_words + (terms + word) * PANEL_ROWS)
+def _fetch_levels(shortcut: Shortcut, panel: int, first: int, last: int) -> None:
+    """Ask for what a panel adds from one level to another."""
+    packed, depths = shortcut.packed, shortcut.depths
+    start = panel * packed.shape[1] * PANEL_ROWS
+    for word in range(TERMS + depths[first - 1] if first else TERMS, TERMS + depths[last]):
+        fetch_soon(packed, start + word * PANEL_ROWS)
+    for word in SCALE, BIAS, _terms_of(depths, last) + DEPTH_SUM, _terms_of(depths, last) + REACH:
+        fetch_soon(packed, start + word * PANEL_ROWS)
 
-        # No branch between the calls depends on what passed, since one that is mispredicted would idle the multipliers.
-        member = calls = 0
-        while member < count:
-            is_wide = count - member > 2 * NARROW_QUERIES
-            taken = min(WIDE_QUERIES if is_wide else NARROW_QUERIES, count - member)
-            level = levels[members[member + taken - 1]]
-            operands = packed, panel, panels, queries, members, member, count, bars
-            depth, terms = depths[level], TERMS + depths[-1] + DEPTH_TERMS * level
-            bits = wide_leading_tile(operands, depth, terms) if is_wide else narrow_leading_tile(operands, depth, terms)
-            bits &= ((1 << panels) - 1) * _EACH_QUERY & (1 << TILE_PANELS * taken) - 1
-            results[calls, 0], results[calls, 1] = member, bits
-            member, calls = member + taken, calls + (bits != 0)
 
-        for call in range(calls):
-            member, bits = results[call, 0], results[call, 1]
-            while bits:
-                bit = lowest_bit(bits)
-                bits &= bits - 1
-                query, place = members[member + (bit >> 2)], (slot - start) // PANEL_ROWS + (bit & 3)
-                queues[2 + place, waiting[place]] = query
-                waiting[place] += 1
-                passed[query] += 1
+@helper
+def _read_tile(shortcut: Shortcut, bars: Array, members: Array, first: int, panels: int, level: int) -> int:
+    """Read the panels from `alive[first]`, at `level` or else at each query's own. Fill in `results`, and count them.
+
+    No branch between the calls depends on what passed, since one that is mispredicted would idle the multipliers.
+    """
+    depths, alive, count = shortcut.depths, shortcut.alive, len(members)
+    member = calls = 0
+    while member < count:
+        is_wide = count - member > _FEW_QUERIES
+        taken = min(WIDE_QUERIES if is_wide else NARROW_QUERIES, count - member)
+        read = shortcut.levels[members[member + taken - 1]] if level < 0 else level
+        operands = shortcut.packed, first, panels, shortcut.queries, members, member, count, bars
+        options = depths[read], _terms_of(depths, read), alive
+        bits = wide_leading_tile(operands, *options) if is_wide else narrow_leading_tile(operands, *options)
+        bits &= ((1 << panels) - 1) * _EACH_QUERY & (1 << TILE_PANELS * taken) - 1
+        shortcut.results[calls, 0], shortcut.results[calls, 1] = member, bits
+        member, calls = member + taken, calls + (bits != 0)
+    return calls
+
+
+@helper
+def _read_leading(shortcut: Shortcut, bars: Array, queues: Array, count: int, first_panel: int, panels: int) -> None:
+    """Queue each of the `count` queries for the panels that it passes, which have the rows from 2.
+
+    Many queries are bound by the multipliers, so each reads once, to its own level. A few are bound by memory, so they
+    start early and go on a level at a time, in the panels that are still alive.
+    """
+    members, alive, waiting, results = queues[1, :count], shortcut.alive, shortcut.waiting, shortcut.results
+    for place in range(STRETCH_PANELS):
+        alive[place], waiting[place] = first_panel + place, 0
+    is_few, usual = count <= _FEW_QUERIES, shortcut.levels[members[count - 1]]
+    shallowest, deepest = (max(usual - _EARLY_LEVELS, 0), len(shortcut.depths) - 1) if is_few else (usual, usual)
+    for level in range(shallowest, deepest + 1):
+        kept = 0
+        for first in range(0, panels, TILE_PANELS):
+            for ahead in range(2 * TILE_PANELS, 3 * TILE_PANELS if level == shallowest else 0):
+                _fetch_levels(shortcut, first_panel + first + ahead, 0, level)
+            tile_panels, any_passed = min(TILE_PANELS, panels - first), 0
+            for call in range(_read_tile(shortcut, bars, members, first, tile_panels, level if is_few else -1)):
+                member, bits = results[call, 0], results[call, 1]
+                any_passed |= bits | bits >> TILE_PANELS
+                while bits and level in (usual, deepest):
+                    bit = lowest_bit(bits)
+                    bits &= bits - 1
+                    query, place = members[member + (bit >> 2)], alive[first + (bit & 3)] - first_panel
+                    shortcut.passed[query] += level == usual
+                    queues[2 + place, waiting[place]] = query
+                    waiting[place] += level == deepest
+            any_passed &= (1 << TILE_PANELS) - 1
+            while any_passed and level < deepest:
+                alive[kept] = alive[first + lowest_bit(any_passed)]
+                _fetch_levels(shortcut, alive[kept], level + 1, level + 1)
+                any_passed, kept = any_passed & any_passed - 1, kept + 1
+        panels = kept
 
 
 @helper
@@ -159,8 +192,10 @@ def collect(
                     whole += bars[query] == bars[query]
             else:
                 whole, leading = _choose_levels(shortcut, bars, members, queues)
-                _read_leading(shortcut, bars, queues, leading, start, stop)
-                _adjust_margins(shortcut, members, (stop - start) // PANEL_ROWS, words)
+                stretch_panels = (stop - start + PANEL_ROWS - 1) // PANEL_ROWS
+                if leading:
+                    _read_leading(shortcut, bars, queues, leading, start // PANEL_ROWS, stretch_panels)
+                _adjust_margins(shortcut, members, stretch_panels, words)
             if whole + leading == 0:
                 break
 
@@ -199,7 +234,7 @@ def collect(
                             passing = fine_tile(operands, uppers, masks, inside, ahead, stride)
                         elif shortcut is not None and part:
                             passing = panel_tile(operands, uppers, masks, inside, ahead, stride)
-                        elif queued - member > 2 * NARROW_QUERIES:
+                        elif queued - member > _FEW_QUERIES:
                             passing = wide_tile(operands, uppers, masks, inside, ahead, stride)
                         else:
                             passing, taken = narrow_tile(operands, uppers, masks, inside, ahead, stride), NARROW_QUERIES

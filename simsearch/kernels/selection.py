@@ -15,6 +15,7 @@ from simsearch.kernels.visits import Rules, ceiling_of
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
 SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
 _LOOK_AHEAD = 8
+Compared = tuple[Array, Array, Array, bool]  # the queries, the rows, their checksums, and whether to score by cosine
 
 
 @instruction
@@ -52,19 +53,9 @@ def sort_key(score: float, row: int) -> int:
 
 
 @kernel
-def rescore(
-    query: Array,
-    row: Array,
-    score: Array,
-    queries: Array,
-    matrix: Array,
-    checksums: Array,
-    cosine: bool,
-    cutoffs: Array,
-    rules: Rules,
-) -> int:
+def rescore(query: Array, row: Array, score: Array, vectors: Compared, cutoffs: Array, rules: Rules) -> int:
     """Replace upper bounds with exact scores. Move those from cut-off to ceiling to the front, and count them."""
-    count = 0
+    (queries, matrix, checksums, cosine), count = vectors, 0
     for place in range(len(row)):
         query[count], row[count] = query[place], row[place]
         count += score[place] >= cutoffs[query[place]]

@@ -7,6 +7,7 @@ Where query codes carry an offset, each sum starts by taking it back: it starts 
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -35,10 +36,13 @@ class _Tile:
     """The code that all tiles share.
 
     A tile's first argument is (packed, panel, panels, queries, members, first, stop, bars). It takes as many as it can
-    of the queries `members[first:stop]`, and of the `panels` panels from `panel`.
+    of the queries `members[first:stop]`, and of the `panels` panels from `panel`. If it is `listed`, its last argument
+    is a list of panels, and `panel` a place in that.
     """
 
-    def __init__(self, emission: tuple[Any, ...], query_count: int, panel_count: int, fine: bool = False) -> None:
+    def __init__(
+        self, emission: tuple[Any, ...], query_count: int, panel_count: int, *, fine: bool = False, listed: bool = False
+    ) -> None:
         self.context, builder, signature, arguments = emission
         isa = cpu.instruction_set()
         assert isa is not None
@@ -52,6 +56,8 @@ class _Tile:
         self.panels, self.queries, self.bars = [], [], []
         for offset in range(panel_count):  # the last panel or member stands in for any that are missing
             place = builder.add(panel, lanes.least(builder, INT64(offset), builder.sub(panels, INT64(1))))
+            if listed:
+                place = builder.load(self.address(self.options[-1], [place], INT64(1)))
             extent = builder.mul(self.words, INT64(PANEL_ROWS))
             self.panels.append(self.address(packed, [place, INT64(0), INT64(0)], extent))
         for offset in range(query_count):
@@ -151,33 +157,36 @@ def _emit_whole(tile: _Tile) -> Any:
         emit.store(builder, upper, builder.gep(uppers, [INT64(query * TILE_SLOTS + vector * width)]))
         bits = builder.zext(builder.bitcast(passes, ir.IntType(width)), INT64)
         reaching[query] = builder.or_(reaching[query], builder.shl(bits, INT64(vector * width)))
-    reaching = [builder.and_(mask, inside) for mask in reaching]
-    for query, mask in enumerate(reaching):
+    bits = INT64(0)
+    for query in range(query_count):
+        mask = builder.and_(reaching[query], inside)
         builder.store(mask, builder.gep(masks, [INT64(query)]))
-    return _bit_for_each_nonzero(builder, reaching)
+        bits = _with_bit(builder, bits, query, mask)
+    return bits
 
 
 def _emit_leading(tile: _Tile) -> Any:
-    builder, (depth, depth_terms) = tile.builder, tile.options
+    builder, (depth, depth_terms, _listed) = tile.builder, tile.options
     reach, code_sum = (builder.add(depth_terms, INT64(term)) for term in (REACH, DEPTH_SUM))
 
     def doubt(query: int, vector: int) -> Any:
         return [(tile.query_word(query, reach), tile.row_word(vector, reach))]
 
-    reaching: dict[int, Any] = {}
+    bits, in_panel, panel_vectors = INT64(0), [], PANEL_ROWS // tile.isa.lanes
     for query, vector, _upper, passes in tile.bounds(builder.add(depth, INT64(TERMS)), code_sum, doubt):
-        bit = query * TILE_PANELS + vector * tile.isa.lanes // PANEL_ROWS
-        reaching[bit] = builder.or_(reaching[bit], passes) if bit in reaching else passes
-    masks = [builder.bitcast(reaching[bit], ir.IntType(tile.isa.lanes)) for bit in sorted(reaching)]
-    return _bit_for_each_nonzero(builder, masks)
-
-
-def _bit_for_each_nonzero(builder: Any, masks: list[Any]) -> Any:
-    bits = INT64(0)
-    for place, mask in enumerate(masks):
-        is_set = builder.zext(builder.icmp_unsigned("!=", mask, mask.type(0)), INT64)
-        bits = builder.or_(bits, builder.shl(is_set, INT64(place)))
+        in_panel.append(passes)
+        if len(in_panel) == panel_vectors:
+            mask = builder.bitcast(reduce(builder.or_, in_panel), ir.IntType(tile.isa.lanes))
+            bits, in_panel = _with_bit(builder, bits, query * TILE_PANELS + vector // panel_vectors, mask), []
+            # This emits nothing, but needs the bits now. LLVM would otherwise keep every pass's sums until the end.
+            builder.asm(ir.FunctionType(ir.VoidType(), [INT64]), "", "r", [bits], side_effect=True)
     return bits
+
+
+def _with_bit(builder: Any, bits: Any, place: int, mask: Any) -> Any:
+    """Set one of `bits` if the mask has any."""
+    has_any = builder.zext(builder.icmp_unsigned("!=", mask, mask.type(0)), INT64)
+    return builder.or_(bits, builder.shl(has_any, INT64(place)))
 
 
 def _whole_tile(query_count: int, panel_count: int = TILE_PANELS, *, fine: bool = False) -> Callable[..., Any]:
@@ -187,19 +196,19 @@ def _whole_tile(query_count: int, panel_count: int = TILE_PANELS, *, fine: bool 
         Return a bit for each query that has any. Meanwhile prefetch from `ahead` words past the panel, `stride` a step.
         """
         signature = types.int64(operands, uppers, masks, types.int64, types.int64, types.int64)
-        return signature, lambda *emission: _emit_whole(_Tile(emission, query_count, panel_count, fine))
+        return signature, lambda *emission: _emit_whole(_Tile(emission, query_count, panel_count, fine=fine))
 
     return instruction(tile)
 
 
 def _leading_tile(query_count: int) -> Callable[..., Any]:
-    def tile(typing: Any, operands: Any, depth: Any, depth_terms: Any) -> Any:
+    def tile(typing: Any, operands: Any, depth: Any, depth_terms: Any, listed: Any) -> Any:
         """Read `depth` words of leading codes, whose terms start at the word `depth_terms`.
 
         Return four bits for each query: one for each panel that has a row which may reach its bar.
         """
-        signature = types.int64(operands, types.int64, types.int64)
-        return signature, lambda *emission: _emit_leading(_Tile(emission, query_count, TILE_PANELS))
+        signature = types.int64(operands, types.int64, types.int64, listed)
+        return signature, lambda *emission: _emit_leading(_Tile(emission, query_count, TILE_PANELS, listed=True))
 
     return instruction(tile)
 

@@ -136,7 +136,7 @@ class Corpus:
             return False
         self._codes = Codes(packed, centre, self.rows.metric == "cosine")
         if "leading" in arrays:
-            self._leading = Leading({name: arrays[name] for name in Leading.NAMES}, centre)
+            self._leading = Leading({name: frozen(arrays[name]) for name in Leading.NAMES}, centre)
         return True
 
     @property

@@ -85,7 +85,9 @@ def _screen_block(work: Work, members: Array, doubt: Array, rows: Array, block: 
                 work.cutoffs[queries] = np.fmax(work.cutoffs[queries], lowers)
             settled = (last < work.cutoffs[queries]) | (depth == len(rows))
             passing = np.nonzero((uppers >= work.cutoffs[queries, None]) & settled[:, None])
-            yield work.scored(Hits(queries[passing[0]], found[passing], uppers[passing]))
+            hits = work.scored(Hits(queries[passing[0]], found[passing], uppers[passing]))
+            work.report(len(hits.row), len(passing[0]))
+            yield hits
             unsettled.append(batch[~settled])
         pending, depth = np.concatenate(unsettled), depth * _DEEPEN
 

@@ -108,7 +108,7 @@ class Leading:
 
         packed = leading.arrays["leading"] = pack(rows, order, leading._words, code_stretch)
         reaches = packed[:: 1 + len(packed) // 256, TERMS + count // 4 + REACH :: DEPTH_TERMS, 0]
-        leading.arrays["reaches"] = np.sort(reaches, axis=0)[len(reaches) // 2]
+        leading.arrays["reaches"] = frozen(np.sort(reaches, axis=0)[len(reaches) // 2])
         return leading
 
     def _code(self, coded: Array, matrix: Array, terms: Array, *, of_queries: bool) -> None:
@@ -116,12 +116,16 @@ class Leading:
         code_rows(coded, unused, coordinates, self._origin, *byte_levels(of_queries=of_queries), False, False)
         add_depth_terms(coded, coordinates, terms, self._depths, self._drift, self._centre_norm)
 
-    def shortcut(self, queries: Array, whole_codes: Array) -> Shortcut:
-        """Return what the scan needs to read these queries' leading codes first."""
-        count, arrays = len(queries), self.arrays
-        coded = np.empty((count, self._words), np.float32)
+    def of_queries(self, queries: Array, whole_codes: Array) -> tuple[Array, Array]:
+        """Return the queries' leading codes, and about how much each one's scores vary."""
+        coded = np.empty((len(queries), self._words), np.float32)
         self._code(coded, queries, whole_codes, of_queries=True)
-        deviations = whole_codes[:, NORM] * arrays["deviation"]
-        scratch = np.zeros(count, np.int64), np.zeros(count, np.int64), np.empty(STRETCH_PANELS, np.int64)
-        codes = frozen(arrays["leading"]), coded, self._depths, frozen(arrays["reaches"])
-        return Shortcut(*codes, deviations, np.full(count, _FIRST_MARGIN), *scratch, np.empty((count, 2), np.int64))
+        return coded, whole_codes[:, NORM] * self.arrays["deviation"]
+
+    def shortcut(self, coded: Array, deviations: Array) -> Shortcut:
+        """Return what one thread's scan needs to read the leading codes first."""
+        count, packed, reaches = len(coded), self.arrays["leading"], self.arrays["reaches"]
+        of_queries = np.full(count, _FIRST_MARGIN), np.empty(count, np.int64), np.empty(count, np.int64)
+        of_panels = np.empty(STRETCH_PANELS, np.int64), np.empty(STRETCH_PANELS, np.int64)
+        results = np.empty((count, 2), np.int64)
+        return Shortcut(packed, coded, self._depths, reaches, deviations, *of_queries, *of_panels, results)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
@@ -27,7 +26,7 @@ from simsearch.search.corpus import CODING_COST, EXACT_COST, QUERY_COST, READ_CO
 from simsearch.search.faiss_screen import faiss_screen
 from simsearch.search.hits import Hits, best, concatenate, require_few_hits
 from simsearch.search.rows import Rows
-from simsearch.search.screens import Screen, Work, finish, int8_screen, no_screen
+from simsearch.search.screens import Int8Screen, Screen, Work, finish, no_screen
 
 Engine = Literal["auto", "int8", "faiss"]
 
@@ -97,7 +96,7 @@ def _choose_screen(corpus: Corpus, request: Request, pairs: int) -> Screen:
         if is_free and corpus.lost_without_codes < len(corpus.order) * CODING_COST:
             return no_screen
         corpus.prepare()
-    return partial(int8_screen, leading=corpus.leading_for(request.cutoffs, request.k, pairs))
+    return Int8Screen(corpus.codes, corpus.leading_for(request.cutoffs, request.k, pairs))
 
 
 def run(corpus: Corpus, request: Request, count_scores: Callable[[int], object] = int) -> Hits:

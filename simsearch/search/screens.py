@@ -1,17 +1,18 @@
 """One thread's share of a search: a screen's hits, batch by batch, merged into each query's best."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simsearch import parallel
-from simsearch.kernels.candidates import move_round, raise_cutoffs, room_for
+from simsearch.kernels.candidates import room_for, score_candidates
 from simsearch.kernels.jit import Array
-from simsearch.kernels.scan import STRETCH_PANELS, collect
-from simsearch.kernels.selection import rescore
+from simsearch.kernels.scan import STRETCH_PANELS, Shortcut, collect
+from simsearch.kernels.selection import Compared, rescore
 from simsearch.kernels.tile import PANEL_QUERIES, TILE_SLOTS
 from simsearch.kernels.visits import FIRST_MEMBER, FIRST_SLOT, MOST_MEMBERS, STOP_MEMBER, STOP_SLOT, Rules, every_pair
+from simsearch.search.codes import Codes
 from simsearch.search.corpus import Corpus
 from simsearch.search.hits import Hits, best, concatenate
 from simsearch.search.leading import Leading
@@ -32,19 +33,22 @@ class Work(NamedTuple):
     ascending: bool  # whether each query meets its rows in order
     count_scores: Callable[[int], object]
 
-    def exact_hits(self, candidates: Hits) -> Hits:
-        """Turn upper bounds into exact scores, and keep the hits that can still be in the result."""
-        rows, cosine = self.corpus.rows, self.queries.metric == "cosine"
-        stored = rows.unchecked, rows.checksums
-        return candidates.take(
-            slice(rescore(*candidates, self.queries.matrix, *stored, cosine, self.cutoffs, self.rules))
+    @property
+    def vectors(self) -> Compared:
+        return (
+            self.queries.matrix,
+            self.corpus.rows.unchecked,
+            self.corpus.rows.checksums,
+            self.queries.metric == "cosine",
         )
 
     def scored(self, candidates: Hits) -> Hits:
-        """Like `exact_hits`, for the rows that passed a screen, which are counted."""
-        hits = self.exact_hits(candidates)
-        self.count_scores(len(candidates.row) - (0 if self.k else len(hits.row)))
-        return hits
+        """Turn upper bounds into exact scores, and keep the hits that can still be in the result."""
+        return candidates.take(slice(rescore(*candidates, self.vectors, self.cutoffs, self.rules)))
+
+    def report(self, hits: int, scored: int) -> None:
+        """Tell how many rows passed a screen, and how many of those were hits."""
+        self.count_scores(scored if self.k else scored - hits)
 
 
 # Yields batches of hits with exact scores. It may raise cut-offs, and leave out what is below one.
@@ -62,33 +66,46 @@ def no_screen(work: Work) -> Iterator[Hits]:
     while resume[0] < len(work.visits):
         found = Hits.empty(capacity)
         count, resume = every_pair(*found, resume, work.visits, work.members, work.corpus.order, work.rules)
-        yield work.exact_hits(found.take(slice(count)))
+        yield work.scored(found.take(slice(count)))
 
 
-def int8_screen(work: Work, leading: Leading | None) -> Iterator[Hits]:
-    corpus, queries, k, cutoffs = work.corpus, work.queries, work.k or 0, work.cutoffs
-    coded, bases = corpus.codes.of_queries(queries.matrix, cosine=queries.metric == "cosine")
-    variants = leading and leading.shortcut(queries.matrix, coded), corpus.codes.is_fine or None
-    walk, codes = (work.visits, work.members, corpus.order), (corpus.codes.packed, coded, bases)
+class Int8Screen:
+    def __init__(self, codes: Codes, leading: Leading | None) -> None:
+        self._codes, self._leading = codes, leading
+        self._latest: tuple[Rows, tuple[Array, Array], Any] | None = None
 
+    def _code(self, queries: Rows) -> tuple[tuple[Array, Array], Any]:
+        """Return the queries' whole and leading codes. Threads that share out the rows have the same queries."""
+        latest = self._latest
+        if latest is None or latest[0] is not queries:
+            whole = self._codes.of_queries(queries.matrix, cosine=queries.metric == "cosine")
+            latest = self._latest = queries, whole, self._leading and self._leading.of_queries(queries.matrix, whole[0])
+        return latest[1:]
+
+    def __call__(self, work: Work) -> Iterator[Hits]:
+        whole, leading = self._code(work.queries)
+        shortcut = self._leading and self._leading.shortcut(*leading)
+        return _scan(work, (self._codes.packed, *whole), shortcut, self._codes.is_fine or None)
+
+
+def _scan(
+    work: Work, codes: tuple[Array, Array, Array], shortcut: Shortcut | None, fine: bool | None
+) -> Iterator[Hits]:
+    query_count, k, walk = len(work.queries), work.k or 0, (work.visits, work.members, work.corpus.order)
     # There is room for the usual number of candidates, and for one more tile's.
-    most_members = min(len(queries), MOST_MEMBERS)
-    capacity = min(2048 + len(queries) * (256 + 12 * k), _MOST_CANDIDATES) + most_members * TILE_SLOTS
-    candidates = room_for(capacity, cutoffs, k, work.ascending)
-    queues = np.empty((2 + STRETCH_PANELS if leading else 1, most_members + 1), np.int32)
+    most_members = min(query_count, MOST_MEMBERS)
+    capacity = min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + most_members * TILE_SLOTS
+    candidates = room_for(capacity, work.cutoffs, k, work.ascending)
+    queues = np.empty((2 + STRETCH_PANELS if shortcut else 1, most_members + 1), np.int32)
     scratch = queues, np.empty((PANEL_QUERIES, TILE_SLOTS), np.float32), np.empty(PANEL_QUERIES, np.int64)
 
     resume = (0, 0)
     while resume[0] < len(work.visits):
-        count, resume = collect(candidates, resume, walk, work.rules, codes, scratch, *variants)
-        # Bounds are far wider than the true errors, so the first round's exact scores rule out most of the second.
+        count, resume = collect(candidates, resume, walk, work.rules, codes, scratch, shortcut, fine)
         found = Hits.empty(count + 1)
-        likeliest = work.scored(found.take(slice(move_round(*found, candidates, count, True))))
-        if k:
-            raise_cutoffs(cutoffs, k, likeliest.query, likeliest.score, np.empty((len(queries), 2), np.float32))
-        rest = found.take(slice(len(likeliest.row), None))
-        others = work.scored(rest.take(slice(move_round(*rest, candidates, count, False))))
-        yield found.take(slice(len(likeliest.row) + len(others.row)))
+        kept, scored = score_candidates(*found, candidates, count, work.vectors, work.rules)
+        work.report(kept, scored)
+        yield found.take(slice(kept))
 
 
 def finish(work: Work, screen: Screen, count_hits: Callable[[int], None]) -> Hits:

@@ -25,7 +25,7 @@ def innermost_loops(assembly):
 def test_a_tile_keeps_its_sums_in_registers(name):
     emitted, matrix, numbers = getattr(tile, name), np.zeros((8, 64), np.float32), np.zeros(8, np.int64)
     operands = np.zeros((4, 64, 16), np.float32), 0, 4, matrix, numbers, 0, 6, matrix[0]
-    options = (8, 30) if "leading" in name else (matrix, numbers, -1, 0, 0)
+    options = (8, 30, numbers) if "leading" in name else (matrix, numbers, -1, 0, 0)
     caller = numba.njit(lambda operands, options: emitted(operands, *options), boundscheck=False)
     caller(operands, options)
     loops = [loop for loop in innermost_loops(caller.inspect_asm(caller.signatures[0])) if MULTIPLY.search(loop)]

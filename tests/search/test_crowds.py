@@ -60,9 +60,9 @@ def test_crowds_give_what_brute_force_does(noises, share, metrics, k, rules, see
 
 @pytest.fixture
 def exact_scores(monkeypatch):
-    """How many candidates each call was given to score."""
-    rescore, counts = screens.rescore, []
-    monkeypatch.setattr(screens, "rescore", lambda *given: counts.append(len(given[0])) or rescore(*given))
+    """How many rows passed the screen, batch by batch."""
+    report, counts = screens.Work.report, []
+    monkeypatch.setattr(screens.Work, "report", lambda work, *sizes: counts.append(sizes[1]) or report(work, *sizes))
     return counts
 
 

@@ -98,7 +98,8 @@ def test_the_bound_holds_for_every_pair_at_every_depth(shape, skew, monkeypatch)
     rows = rows_of(shaped(shape, 160, 128, np.random.default_rng(0)), "dot")
     corpus = Corpus(rows)
     coded, bases = corpus.codes.of_queries(rows.matrix, cosine=False)
-    shortcut = Leading.fit(rows, corpus.order, corpus.codes).shortcut(rows.matrix, coded)
+    leading = Leading.fit(rows, corpus.order, corpus.codes)
+    shortcut = leading.shortcut(*leading.of_queries(rows.matrix, coded))
     u = shortcut.queries
     v = np.ascontiguousarray(shortcut.packed.transpose(0, 2, 1)).reshape(-1, u.shape[1])[: len(corpus.order)]
     u_codes = (u.view(np.uint8) - np.uint8(instruction_set().query_offset)).view(np.int8).astype(float)

@@ -116,6 +116,7 @@ def take_lanes(
     (pairs, bounds, all_lowers, all_held, cutoffs, bars, k, ascending), (packed, queries, bases) = candidates, codes
     lowers, held, ceiling, largest = all_lowers[query], all_held[query], ceiling_of(rules, query), bases[query, LARGEST]
     error, norm = queries[query, ERROR], queries[query, NORM]
+    low_base, high_base = bases[query, LOW_BASE], bases[query, HIGH_BASE]
     while left:
         # While the cut-off is low, most of a tile passes. Its best rows go first, and rule out the others.
         mask = _best_lanes(uppers, left, k) if 0 < 2 * k < bit_count(left) - 2 else left
@@ -127,8 +128,8 @@ def take_lanes(
             doubt = error * packed[panel, NORM, place] + (norm + error) * packed[panel, ERROR, place]
             doubt += SLACK * abs(packed[panel, BIAS, place])
             # Rounding keeps order, so these bound the score as reported. Where they meet, they are that score.
-            upper = np.float32(min(bases[query, HIGH_BASE] + uppers[lane], largest))
-            lower: Any = np.float32(max(0.0 - largest, bases[query, LOW_BASE] + uppers[lane] - 2 * doubt))
+            upper = np.float32(min(high_base + uppers[lane], largest))
+            lower: Any = np.float32(max(0.0 - largest, low_base + uppers[lane] - 2 * doubt))
             if lower > ceiling or not admits(rules, query, row):
                 continue
             pairs[count, QUERY], pairs[count, ROW] = query, row
@@ -142,8 +143,8 @@ def take_lanes(
             cutoffs[query] = lowers[0]
             if left:
                 left &= lanes_reaching(uppers, _bar(lowers[0], bases, query))
-    if k and lowers[0] >= cutoffs[query]:
-        bars[query] = _bar(score_of(ordinal(lowers[0]) + ascending), bases, query)
+    if k:
+        bars[query] = _bar(score_of(max(ordinal(lowers[0]) + ascending, ordinal(cutoffs[query]))), bases, query)
     all_held[query] = held
     return count
 
@@ -177,11 +178,15 @@ def score_candidates(
             cutoffs[number] = max(cutoffs[number], lowers[number, 0])
     kept = scored = 0
     for is_first in True, False:
-        stop = kept
+        stop, waiting = kept, 0
         for place in range(count):
-            number = pairs[place, QUERY]
-            query[stop], row[stop], score[stop] = number, pairs[place, ROW], bounds[place, UPPER]
-            stop += ((bounds[place, LOWER] >= lowers[number, 0]) == is_first) & (score[stop] >= cutoffs[number])
+            number, its_row, upper = pairs[place, QUERY], pairs[place, ROW], bounds[place, UPPER]
+            may_be_hit = upper >= cutoffs[number]
+            goes_now = (bounds[place, LOWER] >= lowers[number, 0]) | (not is_first)
+            query[stop], row[stop], score[stop] = number, its_row, upper
+            pairs[waiting, QUERY], pairs[waiting, ROW], bounds[waiting, UPPER] = number, its_row, upper
+            stop, waiting = stop + (may_be_hit & goes_now), waiting + (may_be_hit & (not goes_now))
+        count = waiting
         scored += stop - kept
         kept += rescore(query[kept:stop], row[kept:stop], score[kept:stop], vectors, cutoffs, rules)
         if k and is_first:

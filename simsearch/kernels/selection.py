@@ -14,7 +14,7 @@ from simsearch.kernels.visits import Rules, ceiling_of
 
 MOST_ROWS = 1 << 32  # a row number shares a 64-bit sort key with its score
 SHORT_RUN = 48  # longer runs of keys sort faster in NumPy
-_LOOK_AHEAD = 8
+_LOOK_AHEAD, _CACHED_NUMBERS = 8, 1 << 17  # the rows of a smaller corpus need no fetching
 Compared = tuple[Array, Array, Array, bool]  # the queries, the rows, their checksums, and whether to score by cosine
 
 
@@ -60,10 +60,10 @@ def rescore(query: Array, row: Array, score: Array, vectors: Compared, cutoffs: 
         query[count], row[count] = query[place], row[place]
         count += score[place] >= cutoffs[query[place]]
 
-    kept, width = 0, matrix.shape[1]
+    kept, width, fetched = 0, matrix.shape[1], count if matrix.size > _CACHED_NUMBERS else 0
     for place in range(-_LOOK_AHEAD, count):
         coming = place + _LOOK_AHEAD
-        for element in range(0, width if coming < count else 0, 16):
+        for element in range(0, width if coming < fetched else 0, 16):
             fetch_soon(matrix, row[coming] * width + element)
             fetch_soon(queries, query[coming] * width + element)
         if place < 0:

@@ -14,9 +14,7 @@ from simsearch.kernels.visits import (
     AFTER,
     ALLOWED,
     BEFORE,
-    FIRST_SLOT,
     MOST_MEMBERS,
-    STOP_SLOT,
     Rules,
     plan_visits,
     trim_visits,
@@ -24,9 +22,9 @@ from simsearch.kernels.visits import (
 from simsearch.progress import progress
 from simsearch.search.corpus import CODING_COST, EXACT_COST, QUERY_COST, READ_COST, TINY_PAIRS, Corpus
 from simsearch.search.faiss_screen import faiss_screen
-from simsearch.search.hits import Hits, best, concatenate, require_few_hits
+from simsearch.search.hits import Hits, concatenate, require_few_hits
 from simsearch.search.rows import Rows
-from simsearch.search.screens import Int8Screen, Screen, Work, finish, no_screen
+from simsearch.search.screens import CodedQueries, Screen, Work, finish, int8_screen, no_screen, on_all_threads
 
 Engine = Literal["auto", "int8", "faiss"]
 
@@ -96,7 +94,7 @@ def _choose_screen(corpus: Corpus, request: Request, pairs: int) -> Screen:
         if is_free and corpus.lost_without_codes < len(corpus.order) * CODING_COST:
             return no_screen
         corpus.prepare()
-    return Int8Screen(corpus.codes, corpus.leading_for(request.cutoffs, request.k, pairs))
+    return int8_screen
 
 
 def run(corpus: Corpus, request: Request, count_scores: Callable[[int], object] = int) -> Hits:
@@ -108,49 +106,44 @@ def run(corpus: Corpus, request: Request, count_scores: Callable[[int], object] 
         corpus = _narrowed(corpus, request, request.rules[ALLOWED])
     query_count, k, pairs = len(request.cutoffs), request.k, pair_count(corpus, request)
     screen, is_whole = _choose_screen(corpus, request, pairs), not len(request.groups)
-    cost = pairs * EXACT_COST if screen is no_screen else pairs + READ_COST * min(pairs, len(corpus.order))
-    lock, hit_count, shares = threading.Lock(), 0, 1
+    leading = corpus.leading_for(request.cutoffs, k, pairs) if screen is int8_screen else None
+    lock, hit_count = threading.Lock(), 0
 
     def count_hits(count: int) -> None:
         nonlocal hit_count
         with lock:
             hit_count += count
-        if shares == 1 or k is None:  # otherwise the merge may still drop some
-            require_few_hits(hit_count, request.max_hits)
+        require_few_hits(hit_count, request.max_hits)
 
-    if (cost + QUERY_COST * query_count) * max(corpus.rows.width, _LEAST_WIDTH) < _WORTH_THREADS:
-        return finish(_plan(corpus, request, count_scores, 0, 1), screen, count_hits)
+    def plan(part: Request) -> Work:
+        coded = CodedQueries(part.queries, corpus.codes, leading) if screen is int8_screen else None
+        return Work(corpus, part.queries, k, part.cutoffs.copy(), part.rules, *_plan(corpus, part), count_scores, coded)
 
-    # A few queries share out the rows; many share out themselves. A visit to a group fills its tiles only if
-    # it has many queries.
+    # A few queries share out the rows, and many share out themselves.
+    cost = pairs * EXACT_COST if screen is no_screen else pairs + READ_COST * min(pairs, len(corpus.order))
+    is_small = (cost + QUERY_COST * query_count) * max(corpus.rows.width, _LEAST_WIDTH) < _WORTH_THREADS
     threads = parallel.thread_count()
-    shares = threads if is_whole and query_count < _FEW_QUERIES * threads else 1
+    if is_small or (is_whole and query_count < _FEW_QUERIES * threads):
+        work = plan(request)
+        return finish(work, screen(work) if is_small else on_all_threads(work, screen), count_hits)
+
+    def run_span(span: tuple[int, int]) -> Hits:
+        start, stop = span
+        work = plan(request.take(slice(start, stop)))
+        hits = finish(work, screen(work), count_hits)
+        advance(stop - start)
+        return hits._replace(query=hits.query + start)
+
+    # A visit to a group fills its tiles only if it has many queries.
     most = min(MOST_MEMBERS if is_whole else 16_384, max(WIDE_QUERIES, (1 << 18) // (k or 1)))
-    spans = parallel.spans(query_count, min(most, -(-query_count * shares // threads)))
-
-    def run_part(place: tuple[tuple[int, int], int]) -> Hits:
-        (start, stop), share = place
-        part = request if len(spans) == 1 else request.take(slice(start, stop))
-        hits = finish(_plan(corpus, part, count_scores, share, shares), screen, count_hits)
-        advance((stop - start) / shares)
-        return hits._replace(query=hits.query + start) if start else hits
-
     with progress("Searching", query_count) as advance:
-        hits = concatenate(parallel.run(run_part, [(span, share) for span in spans for share in range(shares)]))
-    if shares > 1:
-        hits = best(hits, query_count, k)
-        require_few_hits(len(hits.row), request.max_hits)
-    return hits
+        return concatenate(parallel.run(run_span, parallel.spans(query_count, min(most, -(-query_count // threads)))))
 
 
-def _plan(corpus: Corpus, request: Request, count_scores: Callable[[int], object], share: int, shares: int) -> Work:
-    queries, cutoffs, groups, rules, k, _max_hits, _engine = request
-    visits, members = plan_visits(queries.defined, groups, corpus.bounds)
+def _plan(corpus: Corpus, request: Request) -> tuple[Array, Array, bool]:
+    """Return the visits, their members, and whether each query meets its rows in order."""
+    groups, rules = request.groups, request.rules
+    visits, members = plan_visits(request.queries.defined, groups, corpus.bounds)
     if (len(rules[AFTER]) or len(rules[BEFORE])) and (len(groups) or corpus.ascending):
         trim_visits(visits, members, corpus.order, rules)
-    ascending = groups.shape[1] == 1 if len(groups) else corpus.ascending
-    if shares > 1:
-        sizes = visits[:, STOP_SLOT] - visits[:, FIRST_SLOT]
-        visits[:, STOP_SLOT] = visits[:, FIRST_SLOT] + sizes * (share + 1) // shares
-        visits[:, FIRST_SLOT] += sizes * share // shares
-    return Work(corpus, queries, k, cutoffs.copy(), rules, visits, members, ascending, count_scores)
+    return visits, members, groups.shape[1] == 1 if len(groups) else corpus.ascending

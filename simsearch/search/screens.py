@@ -1,7 +1,7 @@
 """One thread's share of a search: a screen's hits, batch by batch, merged into each query's best."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,17 @@ _PAIRS_AT_ONCE = 1 << 16
 _MOST_CANDIDATES = 1 << 20
 
 
+class CodedQueries:
+    """Queries as the int8 screen reads them. Threads that share out the rows use the same ones."""
+
+    def __init__(self, queries: Rows, codes: Codes, leading: Leading | None) -> None:
+        self.whole = codes.of_queries(queries.matrix, cosine=queries.metric == "cosine")
+        self._leading = leading and (leading, leading.of_queries(queries.matrix, self.whole[0]))
+
+    def new_shortcut(self) -> Shortcut | None:
+        return self._leading[0].shortcut(*self._leading[1]) if self._leading else None
+
+
 class Work(NamedTuple):
     corpus: Corpus
     queries: Rows
@@ -32,6 +43,7 @@ class Work(NamedTuple):
     members: Array
     ascending: bool  # whether each query meets its rows in order
     count_scores: Callable[[int], object]
+    coded: CodedQueries | None
 
     @property
     def vectors(self) -> Compared:
@@ -69,29 +81,11 @@ def no_screen(work: Work) -> Iterator[Hits]:
         yield work.scored(found.take(slice(count)))
 
 
-class Int8Screen:
-    def __init__(self, codes: Codes, leading: Leading | None) -> None:
-        self._codes, self._leading = codes, leading
-        self._latest: tuple[Rows, tuple[Array, Array], Any] | None = None
-
-    def _code(self, queries: Rows) -> tuple[tuple[Array, Array], Any]:
-        """Return the queries' whole and leading codes. Threads that share out the rows have the same queries."""
-        latest = self._latest
-        if latest is None or latest[0] is not queries:
-            whole = self._codes.of_queries(queries.matrix, cosine=queries.metric == "cosine")
-            latest = self._latest = queries, whole, self._leading and self._leading.of_queries(queries.matrix, whole[0])
-        return latest[1:]
-
-    def __call__(self, work: Work) -> Iterator[Hits]:
-        whole, leading = self._code(work.queries)
-        shortcut = self._leading and self._leading.shortcut(*leading)
-        return _scan(work, (self._codes.packed, *whole), shortcut, self._codes.is_fine or None)
-
-
-def _scan(
-    work: Work, codes: tuple[Array, Array, Array], shortcut: Shortcut | None, fine: bool | None
-) -> Iterator[Hits]:
+def int8_screen(work: Work) -> Iterator[Hits]:
+    assert work.coded is not None
     query_count, k, walk = len(work.queries), work.k or 0, (work.visits, work.members, work.corpus.order)
+    codes, fine = (work.corpus.codes.packed, *work.coded.whole), work.corpus.codes.is_fine or None
+    shortcut = work.coded.new_shortcut()
     # There is room for the usual number of candidates, and for one more tile's.
     most_members = min(query_count, MOST_MEMBERS)
     capacity = min(2048 + query_count * (256 + 12 * k), _MOST_CANDIDATES) + most_members * TILE_SLOTS
@@ -108,12 +102,40 @@ def _scan(
         yield found.take(slice(kept))
 
 
-def finish(work: Work, screen: Screen, count_hits: Callable[[int], None]) -> Hits:
+def on_all_threads(work: Work, screen: Screen) -> Iterator[Hits]:
+    """Share out the rows of a few queries. The threads share the cut-offs too: whichever write wins is a valid one."""
+
+    def share(number: int, count: int) -> Work:
+        visits = work.visits.tolist()
+        for visit in visits:
+            first, size = visit[FIRST_SLOT], visit[STOP_SLOT] - visit[FIRST_SLOT]
+            visit[FIRST_SLOT], visit[STOP_SLOT] = first + size * number // count, first + size * (number + 1) // count
+        return work._replace(visits=np.array(visits, np.int64).reshape(-1, 4))
+
+    def go_on(batches: Iterator[Hits]) -> tuple[list[Hits], bool]:
+        """Return some batches, and whether there may be more."""
+        taken: list[Hits] = []
+        for batch in batches:
+            parallel.checkpoint()
+            taken.append(batch)
+            if sum(len(each.row) for each in taken) > _PAIRS_AT_ONCE:
+                return taken, True
+        return taken, False
+
+    threads = parallel.thread_count()
+    running = [screen(share(number, threads)) for number in range(threads)]
+    while running:
+        results = parallel.run(go_on, running)
+        yield concatenate([batch for taken, _has_more in results for batch in taken])
+        running = [batches for batches, (_taken, has_more) in zip(running, results, strict=True) if has_more]
+
+
+def finish(work: Work, batches: Iterator[Hits], count_hits: Callable[[int], None]) -> Hits:
     """Return each query's best. `count_hits` hears of each hit that is certain."""
     query_count, k = len(work.queries), work.k
     parts: list[Hits] = []
     held = counted = 0
-    for batch in screen(work):
+    for batch in batches:
         parallel.checkpoint()
         parts.append(batch)
         held += len(batch.row)

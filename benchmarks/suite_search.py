@@ -25,6 +25,11 @@ def wordnet(rows=None, queries=None):
     return corpus[:rows], held_out[:queries]
 
 
+def spread_out():
+    corpus, queries = wordnet()
+    return corpus, queries[::25]
+
+
 def million(queries):
     corpus, held_out = datasets.split(datasets.million())
     return corpus, held_out[:queries]
@@ -41,15 +46,29 @@ def duplicated():
     return corpus[np.random.default_rng(0).integers(1_000, size=100_000)], queries
 
 
-def second_model():
-    return tuple(matrix[:rows] for matrix, rows in zip(datasets.split(datasets.e5()), (None, 2_000), strict=True))
+def other_model(vectors):
+    corpus, queries = datasets.split(vectors())
+    return corpus, queries[:2_000]
+
+
+def isotropic():
+    matrix = unit(np.random.default_rng(0).normal(size=(102_000, 384)))
+    return matrix[2_000:], matrix[:2_000]
+
+
+def crowded(rows, share, noise):
+    """WordNet rows, of which `share` are one gloss plus noise of that length, to be searched against themselves."""
+    matrix, random = wordnet(rows)[0].copy(), np.random.default_rng(0)
+    in_crowd = random.random(rows) < share
+    matrix[in_crowd] = unit(matrix[0] + noise * unit(random.normal(size=matrix[in_crowd].shape)))
+    return matrix, matrix
 
 
 def passing(rows, share):
     return np.random.default_rng(0).random(rows) < share
 
 
-def ours(data, k, share=None, engine="auto", string_ids=False, lazy=False):
+def ours(data, k, share=None, engine="auto", string_ids=False, lazy=False, built=True, singly=False):
     import polars as pl
 
     import simsearch as ss
@@ -57,7 +76,11 @@ def ours(data, k, share=None, engine="auto", string_ids=False, lazy=False):
     corpus, queries = data()
     frame = pl.DataFrame({"emb": corpus, "passes": passing(len(corpus), share or 1)})
     frame = frame.with_columns(sku=pl.format("sku-{}", pl.int_range(pl.len())))
+    if not built:
+        return lambda: ss.Index.build(frame).search(queries, k)
     index = ss.Index.build(frame, id="sku" if string_ids else None)
+    if singly:
+        return lambda: pl.concat([index.search(query[None], k) for query in queries])
     if lazy:
         nearest = pl.LazyFrame({"emb": queries}).select(pl.col("emb").sim.nearest(index, k))
         return lambda: nearest.collect().explode("emb").unnest("emb")
@@ -65,12 +88,16 @@ def ours(data, k, share=None, engine="auto", string_ids=False, lazy=False):
     return lambda: index.search(queries, k, where=where, engine=engine)
 
 
-def flat(data, k, share=None):
+def flat(data, k, share=None, built=True, singly=False):
     import faiss
 
     corpus, queries = data()
     index = faiss.IndexFlatIP(corpus.shape[1])
+    if not built:
+        return lambda: index.reset() or index.add(corpus) or index.search(queries, k)[0]
     index.add(corpus)
+    if singly:
+        return lambda: np.concatenate([index.search(query[None], k)[0] for query in queries])
     if share is None:
         return lambda: index.search(queries, k)[0]
     bitmap = np.packbits(passing(len(corpus), share), bitorder="little")
@@ -153,11 +180,12 @@ def case(
     def found(matrix):
         return matrix[matrix > -2]  # FAISS pads with the lowest float
 
+    manner = {name: options[name] for name in ("built", "singly") if name in options}
     contenders = [Contender("simsearch", partial(ours, data, k, share, **options), scores, ours=True, env=env or {})]
     for name, engine, settings in more:
         contenders.append(Contender(name, partial(ours, data, k, share, engine), scores, ours=True, env=settings))
     for name, settings in peers or [("IndexFlatIP, best BLAS", best_blas())]:
-        contenders.append(Contender(name, partial(flat, data, k, share), found, env=settings))
+        contenders.append(Contender(name, partial(flat, data, k, share, **manner), found, env=settings))
     if framed:
         prepare = partial(flat_to_frame, data, k)
         contenders.append(Contender("IndexFlatIP, returning our frame", prepare, scores, rival=False, env=best_blas()))
@@ -183,6 +211,9 @@ def cases() -> Iterator[Case]:
     through_faiss = [('simsearch, engine="faiss", best BLAS', "faiss", best_blas())]
     yield case("top-10, 5,000 queries, WordNet", wordnet, more=through_faiss, peers=both)
     yield case("top-10, one query, WordNet", partial(wordnet, queries=1), more=through_faiss)
+    yield case("top-10, 200 queries one by one, WordNet", spread_out, singly=True)
+    for count in 100, 5_000:
+        yield case(f"build and top-10, {count:,} queries, WordNet", partial(wordnet, queries=count), built=False)
     for share in (0.5, 0.01, 0.0001):
         yield case(f"filter passing {share * 100:g}%, 500 queries, WordNet", partial(wordnet, queries=500), share=share)
         yield case(f"filter passing {share * 100:g}%, 50 queries, a million", partial(million, 50), share=share)
@@ -198,7 +229,13 @@ def cases() -> Iterator[Case]:
     yield case("lazy nearest, 2,000 queries, WordNet", partial(wordnet, queries=2_000), lazy=True)
     yield case("string ids, 2,000 queries, WordNet", partial(wordnet, queries=2_000), string_ids=True)
     yield case("100 copies of each row, 2,000 queries", duplicated)
-    yield case("e5-small-v2, 2,000 queries", second_model)
+    for rows, share in (20_000, 1), (40_000, 1), (20_000, 0.5):
+        for noise in 0, 1e-6, 1e-3, 0.03:
+            work = f"{rows:,} rows against themselves, {share:.0%} copies with noise {noise:g}"
+            yield case(work, partial(crowded, rows, share, noise), built=False)
+    yield case("e5-small-v2, 2,000 queries", partial(other_model, datasets.e5))
+    yield case("all-mpnet-base-v2, 14,610 rows, 2,000 queries", partial(other_model, datasets.mpnet))
+    yield case("isotropic, 100,000 rows, 2,000 queries", isotropic)
     for width, rows in ((3, 100_000), (100, 100_000), (768, 50_000), (3_072, 20_000)):
         yield case(f"width {width:,}, {rows:,} rows, 2,000 queries", partial(of_width, width, rows, 2_000))
     avx2 = [("IndexFlatIP, AVX2", FAISS_AVX2)]

@@ -111,6 +111,15 @@ def test_the_bound_holds_for_every_pair_at_every_depth(shape, skew, monkeypatch)
         assert (estimates + np.outer(u[:, reach].astype(float), v[:, reach]) >= scores).all()
 
 
+@pytest.mark.parametrize("query_count", [1, 15])
+def test_each_tile_gives_what_brute_force_does(query_count):
+    """Short enough to run on an emulated CPU."""
+    corpus, queries = rows_of(like_text(2_500, 97)), rows_of(like_text(query_count, 97, seed=1))
+    with mock.patch("simsearch.search.leading._FIRST_MARGIN", 0.0):
+        hits = search(AlwaysLeading(corpus), queries, k=3, engine="int8")
+    assert as_tuples(hits) == brute_force(stored_scores(queries, corpus), 3)
+
+
 @pytest.fixture
 def shortcuts(monkeypatch):
     """Each scan's shortcut, or None."""

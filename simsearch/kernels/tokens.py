@@ -7,9 +7,9 @@ import numpy as np
 
 from simsearch.kernels.jit import Array, helper, kernel
 
-GRAMS, WORDS, CODES, CODE_GRAMS, NUMBERS = range(5)
-BUCKET_BITS = 20
+GRAMS, WORDS, CODES, CODE_GRAMS, NUMBERS, RUNS = range(6)
 GRAM_LENGTH = 3
+RUN_LENGTH = 6  # bytes, with the spaces left out
 
 _SPACE = ord(" ")
 _HYPHEN, _SLASH, _UNDERSCORE = ord("-"), ord("/"), ord("_")  # the full stop lies between the first two
@@ -60,11 +60,26 @@ def split_words(text: Array, starts: Array, words: Array, word_starts: Array) ->
 
 
 @helper
-def _bucket(words: Array, start: int, stop: int) -> int:
+def _hash(words: Array, start: int, stop: int) -> np.uint64:
     digest = _FNV_OFFSET
     for at in range(start, stop):
         digest = (digest ^ np.uint64(words[at])) * _FNV_PRIME
-    return np.int64((digest * _GOLDEN) >> np.uint64(64 - BUCKET_BITS))  # type: ignore[return-value]
+    return (digest * _GOLDEN) >> np.uint64(32)
+
+
+@helper
+def _add_runs(words: Array, start: int, stop: int, found: Array, size: int) -> int:
+    window, length = np.uint64(0), 0
+    for at in range(start, stop):
+        if words[at] != _SPACE:
+            window, length = (
+                (window >> np.uint64(8)) | (np.uint64(words[at]) << np.uint64(8 * RUN_LENGTH - 8)),
+                length + 1,
+            )
+            if length >= RUN_LENGTH:
+                found[size] = (window * _GOLDEN) >> np.uint64(32)
+                size += 1
+    return size
 
 
 @helper
@@ -78,7 +93,7 @@ def _add_grams(words: Array, start: int, stop: int, found: Array, size: int) -> 
             while end < stop and words[end] >> 6 == 2:
                 end += 1
         if length == GRAM_LENGTH:
-            found[size] = _bucket(words, first, end)
+            found[size] = _hash(words, first, end)
             size += 1
     return size
 
@@ -87,6 +102,8 @@ def _add_grams(words: Array, start: int, stop: int, found: Array, size: int) -> 
 def _add_tokens(words: Array, start: int, stop: int, kind: int, found: Array, size: int) -> int:
     if kind == GRAMS:
         return _add_grams(words, start, stop, found, size)
+    if kind == RUNS:
+        return _add_runs(words, start, stop, found, size)
     first, is_code = start, False
     for at in range(start, stop):
         is_code |= _is_digit(words[at])
@@ -95,33 +112,37 @@ def _add_tokens(words: Array, start: int, stop: int, kind: int, found: Array, si
         if kind == CODE_GRAMS and is_code:
             size = _add_grams(words, first, at, found, size)
         elif at > first and (kind == WORDS or is_code):
-            found[size] = _bucket(words, first, at)
+            found[size] = _hash(words, first, at)
             size += 1
         first, is_code = at + 1, False
     return size
 
 
 @kernel
-def find_tokens(words: Array, word_starts: Array, kind: int, tokens: Array, starts: Array, numbering: Array) -> int:
+def find_tokens(
+    words: Array, word_starts: Array, kind: int, tokens: Array, starts: Array, slots: Array, seen: Array
+) -> int:
     """List each row's distinct tokens, numbered from 1 as they are first met. Return how many numbers were given.
 
-    The rows of `numbering` start as zeros. They get each bucket's number, then each number's bucket, count of rows,
-    and last row.
+    `slots` is a hash table, whose size is a power of two. `seen` is half as long, and gets each number's hash, count
+    of rows and last row. Both start as zeros. If they are too short, it returns -1.
     """
-    numbers, buckets, counts, last_rows = numbering[0], numbering[1], numbering[2], numbering[3]
     size = distinct = 0
     for row in range(len(word_starts) - 1):
         first = size
         for at in range(first, _add_tokens(words, word_starts[row], word_starts[row + 1], kind, tokens, first)):
-            bucket = tokens[at]
-            if numbers[bucket] == 0:
+            slot = tokens[at] * len(slots) >> 32
+            while slots[slot] and seen[slots[slot], 0] != tokens[at]:
+                slot = (slot + 1) & (len(slots) - 1)
+            if slots[slot] == 0:
                 distinct += 1
-                numbers[bucket], buckets[distinct] = distinct, bucket
-            number = numbers[bucket]
-            if last_rows[number] != row + 1:
-                last_rows[number] = row + 1
-                counts[number] += 1
-                tokens[size] = number
+                if distinct == len(seen):
+                    return -1
+                slots[slot], seen[distinct, 0] = distinct, tokens[at]
+            number = slots[slot]
+            if seen[number, 2] != row + 1:
+                seen[number, 1] += 1
+                seen[number, 2], tokens[size] = row + 1, number
                 size += 1
         starts[row + 1] = size
     return distinct

@@ -17,7 +17,7 @@ from simsearch.tables.keys import check_ids
 _GAIN_STEPS = 2**26
 
 
-def _link(a: Array, b: Array, scores: pl.Series, threshold: float, count: int, sources: Array) -> Array:
+def link(a: Array, b: Array, scores: pl.Series, threshold: float, count: int, sources: Array) -> Array:
     """Return each record's group, as the number of its first member."""
     threshold = pl.Series([threshold]).cast(scores.dtype).item()  # it applies to a score as reported
     pairs = pl.DataFrame({"a": np.minimum(a, b), "b": np.maximum(a, b), "score": scores.cast(pl.Float64)})
@@ -126,7 +126,7 @@ def groups(
 
     whole = id_a.is_not_null() & id_b.is_not_null()
     a, b = np.split(numbers_of(pl.concat([id_a.filter(whole), id_b.filter(whole), ids]))[: 2 * whole.sum()], 2)
-    firsts = _link(a, b, scores.filter(whole), threshold, len(ids), sources)
+    firsts = link(a, b, scores.filter(whole), threshold, len(ids), sources)
     found = pl.DataFrame({"id": ids, "group": numbers_of(pl.Series(firsts))})
     if earlier is None:
         return found

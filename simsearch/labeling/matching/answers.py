@@ -30,6 +30,9 @@ class Answers(NamedTuple):
     def take(self, chosen: Array) -> "Answers":
         return Answers(*(column[chosen] for column in self))
 
+    def teaching(self) -> "Answers":
+        return self.take(~self.is_audit & (self.verdicts <= YES))
+
     def updated(self, later: "Answers") -> "Answers":
         both = Answers(*map(np.concatenate, zip(self, later, strict=True)))
         _, places = np.unique(both.keys[::-1], return_index=True)

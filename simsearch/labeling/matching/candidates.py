@@ -1,6 +1,6 @@
 """Which pairs are worth scoring: each record's nearest neighbours, by its text and by each vector column."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ from simsearch.pairing.join import join
 MOST_DEPTH, LARGE_DEPTH = 10, 5  # neighbours for each record of a small table, and of a large one
 _SMALL_SEARCH = 25_000  # pairs
 # A record whose last neighbour is still this close may have many matches, and is searched again, deeper.
-_CROWDED_COSINE, _DEEPER = 0.5, 4
+_CROWDED_COSINE, _DEEPER = 0.3, 4
 _MOST_DEEP_PAIRS, _MOST_DEEP_PER_ROW = 150_000, 3
 
 
@@ -37,31 +37,28 @@ class Found(NamedTuple):
 
 
 def _neighbours(ours: Side, theirs: Side, recall: float, deepen: bool) -> Found:
-    queries, corpus = ours.frame(), theirs.frame()
-    itself = ours is theirs
-    wanted = max(_SMALL_SEARCH, LARGE_DEPTH * min(len(queries), len(corpus)))
-    depth = min(MOST_DEPTH, max(1, wanted // max(1, len(queries))))
-    note, parts = f"{depth} nearest", list[pl.DataFrame]()
-    budget = max(_MOST_DEEP_PAIRS, _MOST_DEEP_PER_ROW * len(queries))
-    deepen = deepen and not ours.single and depth >= LARGE_DEPTH
+    queries, corpus, itself = ours.frame(), theirs.frame(), int(ours is theirs)
     by = [str(number) for number in range(len(ours.keys))]
-    while True:
+
+    def nearest(queries: pl.DataFrame, depth: int) -> pl.DataFrame:
         hits = join(queries, corpus, "vector", k=depth + itself, by=by, recall=recall, max_pairs=None)
-        parts.append(
-            hits.select("row", "row_right")
-            if not parts
-            else hits.filter(pl.col("score") >= _CROWDED_COSINE).select("row", "row_right")
-        )
-        crowded = hits.filter(pl.col("rank") == depth + itself, pl.col("score") >= _CROWDED_COSINE)["row"]
-        if not deepen or crowded.is_empty() or depth >= len(corpus):
+        return cast(pl.DataFrame, hits.select("row", "row_right", "score", pl.col("rank").cast(pl.Int64) - itself))
+
+    wanted = max(_SMALL_SEARCH, LARGE_DEPTH * min(len(queries), len(corpus)))
+    first_depth = depth = min(MOST_DEPTH, max(1, wanted // max(1, len(queries))))
+    parts, cut_short = [nearest(queries, depth)], ""
+    while deepen and not ours.single and LARGE_DEPTH <= depth < len(corpus):
+        crowded = parts[-1].filter(pl.col("rank") == depth, pl.col("score") >= _CROWDED_COSINE)["row"]
+        if crowded.is_empty():
             break
-        deeper = min(_DEEPER * depth, budget // len(crowded))
+        deeper = min(_DEEPER * depth, max(_MOST_DEEP_PAIRS, _MOST_DEEP_PER_ROW * len(queries)) // len(crowded))
         if deeper < 2 * depth:
-            note += f" ({len(crowded):,} records have more close neighbours than the {depth} that were taken)"
+            cut_short = f" ({len(crowded):,} records have further neighbours with a cosine over {_CROWDED_COSINE})"
             break
-        queries, depth = queries.filter(pl.col("row").is_in(crowded.implode())), deeper
-        note = note.split(",")[0] + f", or up to {depth} where many are close"
-    rows, others = pl.concat(parts).to_numpy().T
+        hits = nearest(queries.filter(pl.col("row").is_in(crowded.implode())), depth := deeper)
+        parts.append(hits.filter(pl.col("score") >= _CROWDED_COSINE))
+    note = f"{first_depth} nearest" + f", or up to {depth} where many are close" * (depth > first_depth) + cut_short
+    rows, others = pl.concat(parts).select("row", "row_right").to_numpy().T
     return Found(np.minimum(rows, others), np.maximum(rows, others), note)
 
 

@@ -27,12 +27,14 @@ MOST_CHARACTERS = 2000  # of a cell that are compared
 _PARSED_SHARE = 0.9  # of a text column's cells that must read as numbers or dates
 _QUANTILES = 1024
 _VECTOR_BYTES_AT_ONCE = 8 << 20
+_BENT = ("grams", "runs", "code grams contained", "words contained")
 _TOKEN_KINDS = {
     "grams": tokens.GRAMS,
     "words": tokens.WORDS,
     "codes": tokens.CODES,
     "code grams": tokens.CODE_GRAMS,
     "numbers": tokens.NUMBERS,
+    "runs": tokens.RUNS,
 }
 
 
@@ -40,6 +42,13 @@ class Field(Protocol):
     statistics: Statistics
 
     def compare(self, a: Array, b: Array) -> Signals: ...
+
+
+def is_vectors(column: pl.Series) -> bool:
+    """Lists of whole numbers that differ in length are tags."""
+    if isinstance(column.dtype, pl.List) and column.dtype.inner.is_integer():
+        return len(set(column.list.len().unique()) - {0, None}) <= 1
+    return holds_vectors(column.dtype)
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -82,7 +91,7 @@ def _spelled(kind: Kind, column: pl.Series) -> pl.Series:
 def _kind_of(column: pl.Series) -> Kind | None:
     """Return None for a column with no value, which fits any kind."""
     dtype = column.dtype
-    if holds_vectors(dtype):
+    if is_vectors(column):
         return "vector"
     inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
     if inner.is_nested() or inner in (pl.Object, pl.Binary):
@@ -91,6 +100,8 @@ def _kind_of(column: pl.Series) -> Kind | None:
     sample = as_text(filled.gather_every(1 + len(filled) // 2000)).drop_nulls()
     if sample.is_empty():
         return None
+    if dtype.is_nested():
+        return "text"
     if dtype.is_numeric() or _as_numbers(sample).count() >= _PARSED_SHARE * len(sample):
         return "number"
     if _as_days(sample).count() >= _PARSED_SHARE * len(sample):
@@ -114,6 +125,12 @@ def _where(present: Array, signals: Signals) -> Signals:
     return {name: (values - np.float32(0.5)) * present for name, values in signals.items()}
 
 
+def _bends(signals: Signals, names: list[str]) -> Signals:
+    """Give the high and the low values of some similarities a slope of their own."""
+    high = {f"{name} high": 2 * np.maximum(0, signals[name] - np.float32(0.2)) for name in names}
+    return high | {f"{name} low": 2 * np.minimum(0, signals[name] + np.float32(0.15)) for name in names}
+
+
 class TextField:
     def __init__(self, cells: pl.Series, token_kinds: tuple[str, ...], earlier: Mapping[str, Array]) -> None:
         words = words_of(cells)
@@ -125,20 +142,25 @@ class TextField:
             self.tokens[name] = Tokens(words, _TOKEN_KINDS[name], counts)
             rows, buckets, found = self.tokens[name].counts
             repeated = found > 1
-            self.statistics[name] = np.hstack([[[0], [rows]], [buckets[repeated], found[repeated]]]).astype(np.int32)
+            self.statistics[name] = np.hstack([[[0], [rows]], [buckets[repeated], found[repeated]]]).astype(np.uint32)
 
     def compare(self, a: Array, b: Array) -> Signals:
         signals: Signals = {}
         for name, found in self.tokens.items():
             overlap = found.compare(a, b)
-            signals |= _where(overlap.present, {name: overlap.cosine, f"{name} contained": overlap.contained})
+            present, contained = overlap.lighter > 0, overlap.shared / (overlap.lighter + np.float32(1e-20))
+            signals |= _where(present, {name: overlap.cosine, f"{name} contained": contained})
+            signals |= _bends(signals, [each for each in _BENT if each in (name, f"{name} contained")])
             if name == "words":
-                signals |= _where(overlap.present, {"equal": overlap.rarest_unshared == 0})
-                signals["missing"] = ~overlap.present
+                signals |= _where(present, {"equal": overlap.rarest_unshared == 0}) | {"missing": ~present}
             if name in ("words", "codes", "numbers"):
                 signals[f"rare {name} shared"] = overlap.rarest_shared
                 signals[f"{name} conflict"] = -overlap.conflict
-                signals[f"{name} unshared"] = -overlap.rarest_unshared * overlap.present
+                signals[f"{name} unshared"] = -overlap.rarest_unshared * present
+            if len(self.tokens) == len(_TOKEN_KINDS):  # the whole record
+                signals[f"{name} in common"] = np.log1p(overlap.shared) / 2
+                signals[f"{name} left over"] = -np.log1p(np.maximum(0, overlap.lighter - overlap.shared)) / 2
+                signals[f"{name} of these two only"] = np.minimum(1, 2 / found.rows_with(overlap.rarest_shared))
         return signals
 
 
@@ -170,7 +192,8 @@ class NumberField:
             "ratio": 1 - np.minimum(1, np.abs(x / 2 - y / 2) / np.maximum(larger / 2, 1e-300)),
             "digits": self._spelling.compare(a, b).cosine,
         }
-        return _where(present, similarities) | {"missing": ~present}
+        signals = _where(present, similarities)
+        return signals | _bends(signals, ["ratio"]) | {"missing": ~present}
 
 
 class VectorField:

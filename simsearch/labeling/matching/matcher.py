@@ -11,7 +11,7 @@ import polars as pl
 from simsearch.errors import Option, OptionError, StorageError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching import model_file
-from simsearch.labeling.matching.answers import AUDIT, SPELLINGS, TEACH, UNSURE, YES, Answers, read_answers
+from simsearch.labeling.matching.answers import AUDIT, SPELLINGS, TEACH, YES, Answers, read_answers
 from simsearch.labeling.matching.audit import CONFIDENCE
 from simsearch.labeling.matching.comparison import Comparison
 from simsearch.labeling.matching.fields import as_text
@@ -52,7 +52,7 @@ class Matcher:
             any columns of the two records, whose names end in `_a` and `_b`.
         model: The path of a saved model to start from. The columns and the relation default to those it was made with.
         recall: Below 1, the search for candidates is approximate, as in `join`, and faster on large tables.
-        seed: Decides the audit's draw, and the order of equally good questions.
+        seed: Decides the audit's draw, and the order of questions that are about equally good.
 
     Examples:
         >>> shop = pl.DataFrame({"sku": ["a", "b"], "title": ["Acme kettle KT-17 steel", "Bolt garden hose 20 m"]})
@@ -87,30 +87,28 @@ class Matcher:
         sources = [open_source(left)] if right is None else [open_source(left), open_source(right)]
         columns = {"on": (on, left_on, right_on), "id": (id, left_id, right_id), "by": (by, left_by, right_by)}
         self._settings = settings = choose_settings(sources, columns, relation, saved)
-        self._single = single_sides(settings.relation, right is None)
+        single = single_sides(settings.relation, right is None)
         fields = (settings if saved is None else saved.settings).on[0]
         named = name_features(features, fields, saved)
         others = {name for feature in named.values() for name in feature.meta.root_names()}
         self._records = records = Records(sources, fields, settings.on, settings.id, settings.by, others)
-        self._comparison = comparison = Comparison(records, named, self._single, recall, saved and saved.learned)
-        self._graph = Graph(comparison.a, comparison.b, records.rows, records.first_rows[-1])
+        self._comparison = comparison = Comparison(records, named, single, recall, saved and saved.learned)
+        self._graph = Graph(comparison.a, comparison.b, records.rows, records.first_rows[-1], single)
         self._signals = comparison.signals(comparison.a, comparison.b)
         if saved is not None and saved.signals != comparison.names:
             raise StorageError(f"{model} compares its fields in other ways than this simsearch does")
-        self._prior = (
-            saved.belief if saved else first_belief(self._graph, self._signals, comparison.names, self._single)
-        )
+        self._prior = saved.belief if saved else first_belief(self._graph, self._signals, comparison.names)
         self._lock, self._drawn_keys = threading.Lock(), set[int]()
         self._outcome = self._outcome_of(Answers())
 
     def _outcome_of(self, answers: Answers) -> Outcome:
         graph, signals = self._graph, self._signals
-        keys, taught = graph.a * graph.rows + graph.b, answers.keys[~answers.is_audit & (answers.verdicts != UNSURE)]
+        keys, taught = graph.a * graph.rows + graph.b, answers.teaching().keys
         if len(others := taught[missing_from(keys, taught)]):
             places, (a, b) = np.searchsorted(keys, others), np.divmod(others, graph.rows)
             signals = np.insert(signals, places, self._comparison.signals(a, b), axis=1)
             graph = graph._replace(a=np.insert(graph.a, places, a), b=np.insert(graph.b, places, b))
-        return Outcome(self._prior, graph, signals, answers, self._single, self._seed)
+        return Outcome(self._prior, graph, signals, answers, self._seed)
 
     def _scored(self, outcome: Outcome, places: Array) -> pl.DataFrame:
         ids = self._records.named(outcome.a[places], outcome.b[places])
@@ -201,7 +199,7 @@ class Matcher:
             known = self._outcome.answers
             later = read_answers(answers, self._records, self._drawn_keys | set(known.keys[known.is_audit].tolist()))
             self._outcome = self._outcome_of(known.updated(later))
-            if (~later.is_audit & (later.verdicts <= YES)).any():
+            if len(later.teaching().keys):
                 self._drawn_keys.clear()
         return self
 

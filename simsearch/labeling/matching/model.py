@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.labeling.matching.rivals import Graph, rivalry
+from simsearch.labeling.matching.rivals import Graph, copy_handicaps, rivalry
 
 _MOST_STEPS, _SETTLED = 30, 1e-3
+_YES_COUNTS = 1.35  # F1 is best when a pair is taken a little below even odds
 _ROUNDS = 2  # the weights and the rivals depend on each other
 _CERTAIN = 15.0  # the evidence of an answered pair, as its rivals see it
 
@@ -21,7 +22,7 @@ class Belief(NamedTuple):
 
     def evidence(self, signals: Array) -> Array:
         """Return each pair's log-odds, rivals aside."""
-        return np.asarray(np.einsum("s,sp->p", self.weights[:-3].astype(np.float32), signals) + self.weights[-3])
+        return np.asarray(weighted(self.weights[:-3], signals) + self.weights[-3])
 
 
 class Scored(NamedTuple):
@@ -30,8 +31,13 @@ class Scored(NamedTuple):
     log_odds: Array
 
 
+def weighted(weights: Array, signals: Array) -> Array:
+    """Add up each pair's signals. Unlike BLAS, this gives sums that do not depend on the number of threads."""
+    return np.einsum("s,sp->p", weights.astype(np.float32), signals).astype(np.float64)  # type: ignore[no-any-return]
+
+
 def chance(log_odds: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -log_odds)))
+    return np.asarray(1 / (1 + np.exp(-np.maximum(log_odds, -700))))
 
 
 def regress(inputs: Array, targets: Array, counts: Array, mean: Array, precision: Array) -> tuple[Array, Array]:
@@ -60,10 +66,12 @@ def teach(prior: Belief, graph: Graph, signals: Array, taught: Array, is_match: 
     for _ in range(_ROUNDS if len(taught) else 0):
         rivals = rivalry(graph, belief.evidence(signals), prior.single)[:, taught].T
         inputs = np.column_stack([own, np.ones(len(taught)), rivals])
-        belief = Belief(*regress(inputs, is_match, np.ones(len(taught)), prior.weights, prior.precision), prior.single)
+        counts = _YES_COUNTS ** (is_match - 0.5)
+        belief = Belief(*regress(inputs, is_match, counts, prior.weights, prior.precision), prior.single)
     evidence = belief.evidence(signals)
-    known = evidence.copy()
+    handicaps = copy_handicaps(graph, evidence)
+    known = evidence - handicaps
     known[taught] = np.where(is_match, _CERTAIN, -_CERTAIN)
     free_a, free_b = rivalry(graph, known, prior.single)
-    rivals = belief.weights[-2] * free_a + belief.weights[-1] * free_b
+    rivals = belief.weights[-2] * free_a + belief.weights[-1] * free_b - handicaps
     return Scored(belief, rivals, evidence + rivals)

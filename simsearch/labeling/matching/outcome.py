@@ -6,12 +6,14 @@ import numpy as np
 
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching import audit
-from simsearch.labeling.matching.answers import BLANK, NO, UNSURE, YES, Answers
+from simsearch.labeling.matching.answers import BLANK, NO, YES, Answers
+from simsearch.labeling.matching.blocks import block_shifts, block_worth, find_blocks
 from simsearch.labeling.matching.model import Belief, chance, teach
 from simsearch.labeling.matching.rivals import Graph
 from simsearch.pairing.assign import first_partners
 from simsearch.pairing.pair_table import Numbered
 
+_JITTER = 0.1  # questions whose worth differs by less than this share are taken in a random order
 _CHOICE = 12  # questions are picked from this many times as many pairs
 
 
@@ -21,14 +23,20 @@ class Outcome:
     After those come the other pairs that have an answer, but one that must not change the model, even as a rival.
     """
 
-    def __init__(
-        self, prior: Belief, graph: Graph, signals: Array, answers: Answers, single: tuple[bool, bool], seed: int
-    ) -> None:
-        self.signals, self.answers, self._single, self._seed = signals, answers, single, seed
-        self._teaching = answers.take(~answers.is_audit & (answers.verdicts != UNSURE))
+    def __init__(self, prior: Belief, graph: Graph, signals: Array, answers: Answers, seed: int) -> None:
+        self.signals, self.answers, self._single, self._seed = signals, answers, graph.limited, seed
+        self._teaching = answers.teaching()
         keys = graph.a * graph.rows + graph.b
         taught = np.searchsorted(keys, self._teaching.keys)
         self.belief, self.rivals, log_odds = teach(prior, graph, signals, taught, self._teaching.verdicts == YES)
+        self._blocks = None
+        if not any(prior.single):
+            is_match = self._teaching.verdicts == YES
+            chances = chance(log_odds)
+            chances[taught] = is_match
+            self._blocks = find_blocks(graph, chances)
+            shifts = block_shifts(self._blocks, log_odds, taught, is_match)
+            self.rivals, log_odds = self.rivals + shifts, log_odds + shifts
 
         unscored = answers.keys[missing_from(keys, answers.keys)]
         self.scored_count = len(keys)
@@ -87,11 +95,14 @@ class Outcome:
     def to_ask(self, count: int) -> Array:
         """Return the least certain pairs, about different records as far as possible."""
         places = np.flatnonzero(self.verdicts == BLANK)
-        doubt = np.abs(self.log_odds[places])
+        worth = chance(-np.abs(self.log_odds[places]))  # the chance that the model is wrong
+        if self._blocks is not None:
+            worth = block_worth(self._blocks[places], worth)
         if len(places) > _CHOICE * count:
-            near = doubt <= np.partition(doubt, _CHOICE * count)[_CHOICE * count]
-            places, doubt = places[near], doubt[near]
-        places = places[np.lexsort((np.random.PCG64(self._seed).random_raw(len(places)), doubt))]
+            is_near = worth >= -np.partition(-worth, _CHOICE * count)[_CHOICE * count]
+            places, worth = places[is_near], worth[is_near]
+        noise = np.random.PCG64([self._seed, len(self._teaching.keys)]).random_raw(len(places)) / 2**64
+        places = places[np.argsort(-worth * (1 + _JITTER * noise), kind="stable")]
         is_fresh = first_partners(Numbered(self.a[places], self.b[places], self.rows), (True, True))
         return np.concatenate([places[is_fresh], places[~is_fresh]])[:count]
 

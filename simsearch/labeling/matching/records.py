@@ -7,10 +7,9 @@ import polars as pl
 
 from simsearch.errors import DataError, SchemaError
 from simsearch.kernels.jit import Array
-from simsearch.labeling.matching.fields import Kind, kind_of
+from simsearch.labeling.matching.fields import Kind, is_vectors, kind_of
 from simsearch.tables.cells import as_type
 from simsearch.tables.keys import as_stored, check_ids
-from simsearch.tables.parsing import holds_vectors
 from simsearch.tables.source import Source
 
 SUFFIXES = ("_a", "_b")
@@ -79,7 +78,7 @@ class Records:
         return {
             name: (columns[0][a], columns[-1][b])
             for name, columns in self.fields.items()
-            if not any(holds_vectors(column.dtype) for column in columns)
+            if not any(is_vectors(column) for column in columns)
         }
 
     def shown(self, a: Array, b: Array) -> pl.DataFrame:

@@ -7,9 +7,10 @@ import polars as pl
 import pyarrow as pa
 
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.tokens import BUCKET_BITS, compare_tokens, find_tokens, sketch_tokens, split_words
+from simsearch.kernels.tokens import compare_tokens, find_tokens, sketch_tokens, split_words
 
 SKETCH_WIDTH = 512
+_FIRST_SLOTS = 1 << 16
 _UNSEEN_ROWS = 50  # in a tiny table, a token of two rows is still rare
 
 
@@ -24,19 +25,19 @@ class Counts(NamedTuple):
     """In how many of `rows` rows each token was found."""
 
     rows: int
-    buckets: Array
+    hashes: Array
     counts: Array
 
 
 class Overlap(NamedTuple):
-    """How alike the tokens of some pairs are. Each lies between 0 and 1."""
+    """How alike the tokens of some pairs are, by weights that lie between 0 and 1."""
 
     cosine: Array
-    contained: Array  # the share of the lighter side that the other has too
+    shared: Array  # the total weight of the tokens that both sides have
+    lighter: Array  # that of all the tokens of the side which has less; 0 if it has none
     rarest_shared: Array
     conflict: Array  # both sides have a token this rare that the other lacks
     rarest_unshared: Array
-    present: Array  # both sides have tokens
 
 
 def words_of(cells: pl.Series) -> Words:
@@ -60,16 +61,18 @@ class Tokens:
 
     def __init__(self, words: Words, kind: int, earlier: Counts | None = None) -> None:
         self._tokens, self._starts = np.empty(len(words.text), np.uint32), np.zeros(len(words.starts), np.int64)
-        numbering = np.zeros((4, (1 << BUCKET_BITS) + 1), np.int32)
-        distinct = find_tokens(*words, kind, self._tokens, self._starts, numbering)
+        size, distinct = _FIRST_SLOTS, -1
+        while distinct < 0:
+            seen = np.zeros((size // 2, 3), np.uint32)
+            distinct = find_tokens(*words, kind, self._tokens, self._starts, np.zeros(size, np.uint32), seen)
+            size *= 8
         self._tokens.resize(self._starts[-1], refcheck=False)
-        buckets, counts = numbering[1:3, : distinct + 1].copy()
+        self._hashes, counts = seen[: distinct + 1, :2].T.copy()
         rows = len(words.starts) - 1
         if earlier is not None:
-            np.maximum.at(counts, numbering[0, earlier.buckets], earlier.counts)
-            rows = max(rows, earlier.rows)
-        self.counts = Counts(rows, buckets[1:], counts[1:])
-        self._buckets = buckets
+            _, ours, theirs = np.intersect1d(self._hashes, earlier.hashes, return_indices=True)
+            counts[ours], rows = np.maximum(counts[ours], earlier.counts[theirs]), max(rows, earlier.rows)
+        self.counts = Counts(rows, self._hashes[1:], counts[1:])
         rarity = np.log((rows + _UNSEEN_ROWS) / np.maximum(counts, 1)) / np.log(rows + _UNSEEN_ROWS)
         self._weights = np.square(rarity, dtype=np.float32)
 
@@ -81,19 +84,17 @@ class Tokens:
         marks, out = np.full((2, len(self._weights)), -1, np.int32), np.empty((6, len(a)), np.float32)
         compare_tokens(self._tokens, self._starts, self._weights, frozen(a), frozen(b), marks, out)
         shared, total_a, total_b, rarest_shared, only_a, only_b = out
-        lighter, tiny = np.minimum(total_a, total_b), np.float32(1e-20)
-        return Overlap(
-            shared / (np.sqrt(total_a * total_b) + tiny),
-            shared / (lighter + tiny),
-            rarest_shared,
-            np.minimum(only_a, only_b),
-            np.maximum(only_a, only_b),
-            lighter > 0,
-        )
+        cosine = shared / (np.sqrt(total_a * total_b) + np.float32(1e-20))
+        unshared = np.minimum(only_a, only_b), np.maximum(only_a, only_b)
+        return Overlap(cosine, shared, np.minimum(total_a, total_b), rarest_shared, *unshared)
+
+    def rows_with(self, weights: Array) -> Array:
+        """Return how many rows have a token of each weight."""
+        return np.asarray(np.float32(self.counts.rows + _UNSEEN_ROWS) ** (1 - np.sqrt(weights)))
 
     def sketch(self) -> Array:
         """Return a short vector for each row. Their cosines are close to those of the whole sets."""
-        places, signs = self._buckets % SKETCH_WIDTH, 1 - 2 * (self._buckets // SKETCH_WIDTH % 2)
+        places, signs = self._hashes % SKETCH_WIDTH, 1.0 - 2 * (self._hashes // SKETCH_WIDTH % 2)
         values = (np.sqrt(self._weights) * signs).astype(np.float32)
         out = np.zeros((len(self._starts) - 1, SKETCH_WIDTH), np.int8)
         sketch_tokens(self._tokens, self._starts, values, places, np.empty(SKETCH_WIDTH, np.float32), out)

@@ -153,11 +153,16 @@ def first_answer(rows):
     return lambda: ss.Index.load(folder, mmap=True).search(query)
 
 
-def footprint(result, *, recall=False):
+def measuring(rows):
+    index, vectors = ss.Index.load(saved(rows, 0.95), mmap=True), queries()
+    cap_memory()
+    return lambda: index.measure_recall(vectors)
+
+
+def footprint(result):
     index, before = result
     held = f"holds {index.nbytes / (4 * len(index) * index.width):.1%} of its vectors' size"
-    held += f", heap grew {(status_bytes('RssAnon') - before) / 1e6:.0f} MB"
-    return f"{held}, recall {index.measure_recall(queries()):.3f}" if recall else held
+    return f"{held}, heap grew {(status_bytes('RssAnon') - before) / 1e6:.0f} MB"
 
 
 def ours(name, prepare, answer=lambda result: None, once=False):
@@ -202,5 +207,6 @@ def cases():
             ours("one at a time, cold", partial(serving, rows, cold=True), footprint, once=True),
             ours("as a batch, cold", partial(serving, rows, cold=True, batch=True), footprint, once=True),
             ours("one at a time, cached", partial(serving, rows, cold=False), footprint),
-            ours("as a batch, cached", partial(serving, rows, cold=False, batch=True), partial(footprint, recall=True)),
+            ours("as a batch, cached", partial(serving, rows, cold=False, batch=True), footprint),
         )
+        yield case(f"measure the recall, {size}", ours("recall 0.95", partial(measuring, rows), "{:.3f}".format, True))

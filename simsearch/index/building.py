@@ -14,11 +14,12 @@ import polars as pl
 from simsearch import parallel
 from simsearch.errors import LimitError, OptionError, require_unused
 from simsearch.index import files, flat, mapped, segment_files
-from simsearch.index.segment import Segment, lists_for
+from simsearch.index.segment import Segment
 from simsearch.index.snapshot import ROW_NUMBER, Settings, Snapshot
 from simsearch.progress import progress
 from simsearch.search.corpus import MOST_CORPUS_ROWS
 from simsearch.search.rows import Metric, Rows, read_rows, report_undefined
+from simsearch.search.training import train_lists
 from simsearch.tables.blocks import frame_of
 from simsearch.tables.columns import find_column
 from simsearch.tables.inputs import Input, TableLike, open_source, read_input
@@ -57,8 +58,9 @@ def settings_for(given: Input, metric: Metric, recall: float, sample: TableLike 
     return Settings(metric, given.on, recall, read_rows(queries, metric, width=given.vectors.first_width()))
 
 
-def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame) -> Segment:
-    return Segment(rows, table, lists=lists_for(rows, settings.recall, settings.sample))
+def new_segment(settings: Settings, rows: Rows, table: pl.DataFrame, memory: int | None = None) -> Segment:
+    lists = train_lists(rows, settings.recall, settings.sample, memory)
+    return Segment(rows, table, lists=None if lists is None else lists.arrays)
 
 
 def in_memory(given: Input, id: str | None, settings: Settings) -> Snapshot:
@@ -83,7 +85,7 @@ class Stream:
     """A table that is read once, a batch at a time. Its columns are chosen before anything is written."""
 
     def __init__(self, data: TableLike, on: str | None, id: str | None, out: PathLike, memory: int) -> None:
-        self.id, self._batch_bytes = id, memory // _BATCH_SHARE
+        self.id, self.memory, self._batch_bytes = id, memory, memory // _BATCH_SHARE
         self.column_files: list[segment_files.Entry] = []
         if isinstance(data, str | os.PathLike | pl.LazyFrame | Source) or hasattr(data, "scanner"):
             source = open_source(data)
@@ -136,7 +138,7 @@ def into_folder(stream: Stream, settings: Settings, out: PathLike) -> tuple[Snap
         if stream.id is not None:
             _check_many_ids(table.to_series())
         report_undefined_rows(stream.first, rows)
-        segment = new_segment(settings, rows, table)
+        segment = new_segment(settings, rows, table, stream.memory)
         if segment.lists is None:
             segment.corpus.prepare(leading=True)  # or each process that serves the index would make them
         entry = segment_files.finish_segment(folder, vectors, stream.column_files, rows, segment)

@@ -18,7 +18,7 @@ from simsearch.kernels.jit import Array, frozen
 from simsearch.search.rows import Metric, Rows
 
 STRETCH_BYTES = 8 << 20  # how much is copied at once; a smaller array is not worth a file
-_FEW_ROWS = 256
+_FEW_ROWS = 16  # so few are read as a search would, and stay mapped
 _LARGEST_PAGE = 2 << 20
 
 
@@ -67,7 +67,8 @@ class MappedRows(Rows):
     """Rows in a file of `folder`. It is mapped twice: for a search's scattered reads, and for passes over many rows."""
 
     def __init__(self, file: IO[bytes], facts: RowFacts, metric: Metric, folder: Path) -> None:
-        super().__init__(flat.open_in_place(map_file(file, scattered=True)), facts.defined, metric)
+        self._scattered = map_file(file, scattered=True)
+        super().__init__(flat.open_in_place(self._scattered), facts.defined, metric)
         self.checksums, self.folder = frozen(facts.checksums), folder
         self._image = map_file(file)
         self._in_order = frozen(flat.open_in_place(self._image))
@@ -106,6 +107,9 @@ class MappedRows(Rows):
             release(self._image, int(stretch[0]) * row_bytes, flat.byte_count(int(stretch[-1]) + 1, self.width))
         for array in list(self._allocated.values()):
             release(array)
+
+    def release(self) -> None:
+        release(self._scattered)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Return an array for codes of these rows. A large one lies in a file too, and is released as rows are read."""

@@ -14,7 +14,6 @@ from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.lists import ListedCorpus, Lists
 from simsearch.search.rows import Rows
 from simsearch.search.run import search
-from simsearch.search.training import train_lists
 
 Arrays = Mapping[str, Array]
 _ROW_BITS = np.uint64(0xFFFF_FFFF)
@@ -26,12 +25,6 @@ class SavedAs(NamedTuple):
     entry: dict[str, Any]  # in the manifest
     version: int  # they hold the rows that were live in this version
     stamps: object  # their sizes and times, which show if they were touched since
-
-
-def lists_for(rows: Rows, recall: float, sample: Rows | None) -> Arrays:
-    """Return the arrays of inverted lists that reach `recall`; none where an exact search is as good."""
-    lists = train_lists(rows, recall, sample)
-    return {} if lists is None else lists.arrays
 
 
 class Segment:

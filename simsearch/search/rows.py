@@ -67,6 +67,9 @@ class Rows:
         # NumPy would first copy all the floats if they are unaligned, as in a file, or under its default mode.
         self.unchecked.view(np.uint8).take(rows, axis=0, out=out.view(np.uint8), mode="clip")
 
+    def release(self) -> None:
+        """If the rows are mapped, give back the pages that reading `unchecked` has brought in."""
+
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Return an empty array for codes of these rows, which lies in a file if they do."""
         return results.allocate(shape, np.dtype(dtype))

@@ -16,7 +16,7 @@ from simsearch.kernels.storing import move_rows
 from simsearch.options import finite_number
 from simsearch.progress import progress
 from simsearch.search.driver import ResultLimit, Wanted, search_all
-from simsearch.search.hits import Hits
+from simsearch.search.hits import Hits, concatenate
 from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.kmeans import directions, kmeans, nearest_centroids
 from simsearch.search.lists import ListedCorpus, Lists
@@ -27,7 +27,7 @@ from simsearch.search.sign_codes import code_lists
 
 SAMPLE_QUERIES = 2000
 FEWEST_ROWS = 20_000  # fewer rows are searched exactly
-_ROWS_PER_LIST = 64  # in the sample that is clustered
+_ROWS_PER_LIST, _FEWEST_ROWS_PER_LIST = 64, 12  # in the sample that is clustered
 _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
@@ -45,13 +45,15 @@ def list_count(rows: int) -> int:
     return 64 * round(2.5 * math.sqrt(rows) / 64)
 
 
-def train_lists(rows: Rows, recall: float, sample: Rows | None) -> Lists | None:
-    """Return inverted lists that reach `recall`, or None where the search should be exact."""
+def train_lists(rows: Rows, recall: float, sample: Rows | None, memory: int | None = None) -> Lists | None:
+    """Return inverted lists that reach `recall`, or None where the search should be exact. `memory` is a budget."""
     if check_recall(recall) == 1 or len(rows) - rows.undefined < FEWEST_ROWS:
         return None
     shuffled = _shuffled(rows)
     count = list_count(len(shuffled))
     size = min(count * _ROWS_PER_LIST, int(max(_SAMPLE_BYTES / (4 * rows.width), _SAMPLE_SHARE * len(rows))))
+    if memory is not None:  # clustering holds the sample up to three times over
+        size = min(size, max(count * _FEWEST_ROWS_PER_LIST, memory // (3 * 4 * rows.width)))
     with progress("Building inverted lists", 2 * size + len(rows)) as advance:
         clustered = _directions(rows.take(shuffled[SAMPLE_QUERIES:][:size]))
         clustered = clustered.take(clustered.defined) if clustered.undefined else clustered
@@ -112,7 +114,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     for misses in (1 - recall) * 0.7 ** np.arange(6):
         arrays |= fit_rules(*evidence, 1 - (1 - _CODES_SHARE) * misses, len(centroids))
         arrays["margin"] = np.array(-NormalDist().inv_cdf(1.6 * min(misses, 0.1)))
-        hits = search(ListedCorpus(rows, Lists(arrays)), queries, k=10, skip=own_rows)
+        hits = _best_ten(ListedCorpus(rows, Lists(arrays)), queries, own_rows)
         recalls = (
             np.bincount(hits.query, hits.score >= tenth[hits.query], len(queries))[counts > 0] / counts[counts > 0]
         )
@@ -121,6 +123,17 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     if recalls.mean() < recall:
         return None
     return Lists(arrays | {"measured_recall": np.array(recalls.mean())})
+
+
+def _best_ten(corpus: ListedCorpus, queries: Rows, own_rows: Array | None) -> Hits:
+    """Each row that is read from a file may map 2 MB around it, so such rows are searched one query at a time."""
+    step, found = 1 if len(corpus.rows.checksums) else len(queries), []
+    for start in range(0, len(queries), step):
+        some = slice(start, start + step)
+        hits = search(corpus, queries.take(some), k=10, skip=None if own_rows is None else own_rows[some])
+        found.append(hits._replace(query=hits.query + start))
+        corpus.rows.release()
+    return concatenate(found)
 
 
 @dataclass

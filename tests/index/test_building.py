@@ -1,11 +1,14 @@
 """Building straight into a folder gives the index that building in memory does."""
 
+import tracemalloc
+
 import numpy as np
 import polars as pl
 import pyarrow.dataset
 import pytest
 
 import simsearch as ss
+from simsearch import parallel
 from simsearch.index import mapped
 from tests.search.reference import clustered
 
@@ -103,3 +106,17 @@ def test_options_that_cannot_be_honoured_are_refused(tmp_path):
     with pytest.raises(ss.OptionError, match="within the input"):
         ss.Index.build(shards, out=shards / "index")
     assert len(ss.Index.build(shards)) == 20
+
+
+def test_neither_vectors_nor_codes_are_ever_all_in_memory(tmp_path, monkeypatch):
+    matrix = clustered(40_000, 128)
+    pl.DataFrame({"emb": matrix}).write_parquet(tmp_path / "in.parquet", row_group_size=1_000)
+    monkeypatch.setattr("simsearch.vectors.results.allocate", np.empty)  # tracemalloc cannot see Arrow's pool
+    ss.Index.build(matrix[:1_000], out=tmp_path / "warm")  # nor should it see kernels being compiled
+    tracemalloc.start()
+    try:
+        with parallel.thread_limit(1):
+            ss.Index.build(tmp_path / "in.parquet", out=tmp_path / "index", memory="5MB")
+        assert tracemalloc.get_traced_memory()[1] < matrix.nbytes / 4
+    finally:
+        tracemalloc.stop()

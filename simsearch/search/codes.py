@@ -62,7 +62,7 @@ class Codes(NamedTuple):
 
     @property
     def is_fine(self) -> bool:
-        return bool(self.packed.shape[1] != _byte_words(self.centre.shape[1]))
+        return bool(self.centre.shape[1] <= MOST_FINE_WIDTH)
 
     def of_queries(self, matrix: Array, *, cosine: bool) -> tuple[Array, Array]:
         """Return the queries' codes and bases."""
@@ -72,19 +72,12 @@ class Codes(NamedTuple):
         return coded, bases
 
 
-def _byte_words(width: int) -> int:
-    return TERMS + -(-width // 4)
-
-
-def code(rows: Rows, order: Array, *, bytes_only: bool = False) -> Codes:
+def code(rows: Rows, order: Array) -> Codes:
     """Return the codes of the rows numbered in `order`."""
-    centre, is_unit = centre_of(rows, order), rows.metric == "cosine"
-    is_fine = rows.width <= MOST_FINE_WIDTH and not bytes_only
-    levels = FINE_LEVELS if is_fine else BYTE_LEVELS
+    centre, is_unit, is_fine = centre_of(rows, order), rows.metric == "cosine", rows.width <= MOST_FINE_WIDTH
+    words, levels = (rows.width, FINE_LEVELS) if is_fine else (-(-rows.width // 4), BYTE_LEVELS)
 
     def code_stretch(coded: Array, matrix: Array, _panels: slice) -> None:
         code_rows(coded, np.empty((len(matrix), 3)), matrix, centre, levels, 0.0, is_unit, is_unit)
 
-    # Fine codes take at least two words, so that their shape tells them from bytes.
-    words = TERMS + max(2, rows.width) if is_fine else _byte_words(rows.width)
-    return Codes(pack(rows, order, words, code_stretch), centre, is_unit)
+    return Codes(pack(rows, order, TERMS + words, code_stretch), centre, is_unit)

@@ -14,14 +14,14 @@ from simsearch.kernels.cpu import instruction_set
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.tile import PANEL_ROWS
 from simsearch.search.codes import Codes, code, matrix_of
-from simsearch.search.leading import WIDTHS, Leading, Outlook, fitting_cost, row_cost
+from simsearch.search.leading import FOR_DUPLICATES, FOR_NEIGHBOURS, WIDTHS, Leading, Outlook, Use, fitting_cost
 from simsearch.search.rows import Rows
 
 MOST_CORPUS_ROWS = 2**31 - 1
 TINY_PAIRS = 256  # so few are scored without a screen
 # Rough costs, in int8 products of one query with one row. They choose between ways that give the same answer.
 READ_COST, EXACT_COST, CODING_COST, QUERY_COST = 15, 50, 300, 2_000
-_CALL_COST = 100_000
+_CALL_COST = 100_000  # of using leading codes at all
 _CODES_VERSION = 1  # of their layout and meaning
 
 
@@ -52,18 +52,13 @@ class Corpus:
         self._codes: Codes | None = None
         self._leading: Leading | None = None
         self._lock = threading.RLock()
-        # Searches add up what they lose for want of codes, leading codes or `parts`, and make them once that is as
-        # much as they cost. Many small searches then end up as fast as one large one.
-        self.lost_without_codes = self.lost_without_leading = self.lost_without_parts = 0.0
+        # Codes, leading codes and parts are each made once the searches so far would have repaid them. Many small
+        # searches then end up as fast as one large one.
+        self.lost_without_codes = self.lost_without_parts = self._scanned = 0
         self.parts: list[Corpus] | None = None  # see `crowds`
 
     def __reduce__(self) -> tuple[object, ...]:
         return Corpus, (self.rows, Slots(self.order, self.bounds))
-
-    def groups(self) -> Array:
-        groups = np.full(len(self.rows), -1, np.int32)
-        groups[self.order] = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
-        return groups
 
     def restricted(self, allowed: Array) -> "Corpus":
         """Return the allowed rows alone, in the same groups, sharing the matrix."""
@@ -93,32 +88,38 @@ class Corpus:
     def _outlook(self) -> Outlook:
         return Outlook(self.rows, self.order, self.codes.centre)
 
-    def leading_for(self, cutoffs: Array, k: int | None, pairs: int) -> Leading | None:
-        """Return the leading codes, if they would help a search that compares so many pairs, and have been repaid."""
-        width = self.rows.width
-        cost, query_cost = pairs + READ_COST * min(pairs, len(self.order)), row_cost(width) * len(cutoffs) + _CALL_COST
-        if width not in WIDTHS or cost < 2 * query_cost:
-            return None
-        usual_cutoff = float(np.sort(cutoffs)[len(cutoffs) // 2])
-        saved = cost * self._outlook.saving(usual_cutoff, k, pairs / len(cutoffs)) - query_cost
-        if saved <= 0:
-            return None
-        self.lost_without_leading += saved
-        if self.lost_without_leading >= fitting_cost(width) + row_cost(width) * len(self.order):
-            self._fit_leading()
-        return self._leading
+    def leading_for(self, queries: Array, cutoffs: Array, k: int | None, pairs: int) -> Leading | None:
+        """Return leading codes if they would help this search, and the work so far would have repaid them."""
+        width, rows = self.rows.width, len(self.order)
+        cost = pairs + READ_COST * min(pairs, rows)
+        self._scanned += cost
 
-    def _fit_leading(self) -> None:
+        def repays(use: Use) -> bool:
+            saved = use.saving * cost - use.row_cost(width) * len(queries) - _CALL_COST
+            price = 0 if self._serves(use) else fitting_cost(width) + use.row_cost(width) * rows
+            return saved * self._scanned > price * cost
+
+        if width not in WIDTHS or not repays(FOR_DUPLICATES):  # the best case, which needs no look at the data
+            return None
+        use = self._outlook.use_for(queries, cutoffs, k, pairs)
+        return self._leading_codes(use) if use and repays(use) else None
+
+    def _serves(self, use: Use) -> bool:
+        return self._leading is not None and self._leading.dimensions >= use.dimensions(self.rows.width)
+
+    def _leading_codes(self, use: Use) -> Leading | None:
         with self._lock:
-            self._leading = self._leading or Leading.fit(self.rows, self.order, self.codes)
+            if not self._serves(use):
+                self._leading = Leading.fit(self.rows, self.order, self.codes, use.dimensions(self.rows.width))
+            return self._leading
 
     def prepare(self, *, leading: bool = False) -> None:
         """Make the codes now, on all threads. With `leading`, make those too, if they would help to find neighbours."""
         if instruction_set() is None or len(self.order) <= TINY_PAIRS:
             return
         _ = self.codes
-        if leading and self.rows.width in WIDTHS and self._outlook.saving(-np.inf, 10, len(self.order)):
-            self._fit_leading()
+        if leading and self.rows.width in WIDTHS and self._outlook.helps_to_find(10, len(self.order)):
+            self._leading_codes(FOR_NEIGHBOURS)
 
     def export_codes(self) -> dict[str, Array]:
         """Return the codes that have been made, as plain arrays that are the same on every CPU."""

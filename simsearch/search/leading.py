@@ -6,6 +6,7 @@ the sample that chose them cost speed and never an answer. `kernels.quantise` ha
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,9 @@ from simsearch.search.codes import Codes, byte_levels, pack, sample_of
 from simsearch.search.rows import Rows
 
 WIDTHS = range(96, 4097)  # narrower rows have little to skip, and the axes of wider ones take too long to find
-_SHARES = np.array([1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 5 / 12, 1 / 2])  # of the width, to which a query can read
+_SHARES = (1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 5 / 12, 1 / 2)  # of the width, to which a query can read
 _SAMPLE_PER_DIMENSION, _SMALL_SAMPLE = 10, 96
+_ROWS_PER_NEIGHBOUR = 2_000  # with fewer, the cut-offs stay too low
 _FIRST_MARGIN = 2.7  # in standard deviations of a query's scores
 
 
@@ -34,9 +36,30 @@ def offsets(matrix: Array, centre: Array) -> Array:
         return np.subtract(matrix, centre.astype(np.float32))
 
 
-def _depths(width: int) -> Array:
-    """Return the number of words read at each level."""
-    return frozen(np.unique(np.maximum(1, np.rint(_SHARES * width / LANES)).astype(np.int64)) * (LANES // 4))
+def _dimensions(width: int, share: float) -> int:
+    return LANES * max(1, round(share * width / LANES))
+
+
+class Use(NamedTuple):
+    """A kind of search: the share of the width that it needs coded, and about what share of its cost that saves."""
+
+    share: float
+    saving: float
+
+    def dimensions(self, width: int) -> int:
+        return _dimensions(width, self.share)
+
+    def row_cost(self, width: int) -> int:
+        """Return the cost of coding one row or query, in int8 products of one query with one row."""
+        return int(width * self.share * 4) + 200
+
+
+FOR_DUPLICATES, FOR_NEIGHBOURS = Use(1 / 4, 0.7), Use(1 / 2, 0.35)
+
+
+def fitting_cost(width: int) -> int:
+    """Return the cost of finding the axes, in the same unit."""
+    return 300 * width**2
 
 
 def _directions(rows: Rows, order: Array, centre: Array, count: int) -> tuple[Array, float]:
@@ -49,32 +72,30 @@ def _directions(rows: Rows, order: Array, centre: Array, count: int) -> tuple[Ar
 
 
 class Outlook:
-    """What a small sample says of how much leading codes could save."""
+    """What a small sample says of the searches that leading codes would help."""
 
     def __init__(self, rows: Rows, order: Array, centre: Array) -> None:
         sample, self._length = _directions(rows, order, centre, _SMALL_SAMPLE)
-        self._centre_squares, self._spread = float(np.square(centre).sum()), 0.0
+        self._centre, self._is_uneven = centre[0], False
         if len(sample) > 1:
             cosines = product(sample, LinearMap(sample.T))[np.triu_indices(len(sample), 1)]
-            self._spread = float(cosines.var()) * rows.width  # 1 if all directions are alike, and about 3 for text
+            self._is_uneven = float(cosines.var()) * rows.width > 1.8  # 1 if all directions are alike, about 3 for text
 
-    def saving(self, cutoff: float, k: int | None, rows_per_query: float) -> float:
-        """Return about what share of a scan's cost they save, given the queries' usual cut-off at the start."""
-        bar, squares = cutoff - self._centre_squares, self._length * self._length
-        if bar > 0.7 * squares:
-            return 0.7
-        is_selective = bar > 0.4 * squares or (k is not None and rows_per_query >= 2_000 * k)
-        return 0.4 if is_selective and self._spread > 1.8 else 0.0
+    def helps_to_find(self, k: int, rows: float) -> bool:
+        return self._is_uneven and rows >= _ROWS_PER_NEIGHBOUR * k
 
-
-def fitting_cost(width: int) -> int:
-    """Return the cost of finding the axes, in int8 products of one query with one row."""
-    return 300 * width**2
-
-
-def row_cost(width: int) -> int:
-    """Return the cost of one row's or query's leading codes, in the same unit."""
-    return 2 * width + 300
+    def use_for(self, queries: Array, cutoffs: Array, k: int | None, pairs: int) -> Use | None:
+        some, cosine = slice(None, None, 1 + len(queries) // _SMALL_SAMPLE), -1.0
+        if cutoffs[some].max() > -np.inf:  # how close a row must be to pass, as seen from the centre
+            with np.errstate(all="ignore"):
+                lengths = np.linalg.norm(queries[some] - self._centre, axis=1) * self._length
+                cosines = (cutoffs[some] - np.einsum("qw,w->q", queries[some], self._centre)) / lengths
+            cosine = np.sort(cosines)[len(cosines) // 2]
+        if cosine > (0.7 if self._is_uneven else 0.85):
+            return FOR_DUPLICATES
+        if cosine > (0.4 if self._is_uneven else 0.7) or (k and self.helps_to_find(k, pairs / len(queries))):
+            return FOR_NEIGHBOURS
+        return None
 
 
 class Leading:
@@ -84,14 +105,17 @@ class Leading:
 
     def __init__(self, arrays: dict[str, Array], centre: Array) -> None:
         self.arrays, self._centre, self._centre_norm = arrays, centre, math.sqrt(np.square(centre).sum())
-        self._axes, self._depths = LinearMap(arrays["axes"]), _depths(centre.shape[1])
-        self._origin = frozen(np.zeros((1, self._axes.width)))
+        self._axes, self.dimensions = LinearMap(arrays["axes"]), int(arrays["axes"].shape[1])
+        levels = np.unique([_dimensions(centre.shape[1], share) for share in _SHARES])
+        self._depths = frozen(levels[levels <= self.dimensions] // 4)  # in words
+        self._origin = frozen(np.zeros((1, self.dimensions)))
         self._drift = float(arrays["drift"][0])
         self._words = int(TERMS + self._depths[-1] + DEPTH_TERMS * len(self._depths))
 
     @classmethod
-    def fit(cls, rows: Rows, order: Array, codes: Codes) -> "Leading":
-        width, count = rows.width, 4 * int(_depths(rows.width)[-1])
+    def fit(cls, rows: Rows, order: Array, codes: Codes, count: int) -> "Leading":
+        """Find the first `count` axes, and code the rows along them."""
+        width = rows.width
         sample, length = _directions(rows, order, codes.centre, _SAMPLE_PER_DIMENSION * width)
         with parallel.serial_blas():
             variances, axes = np.linalg.eigh(sample.T @ sample)

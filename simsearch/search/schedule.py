@@ -106,7 +106,7 @@ def run(corpus: Corpus, request: Request, count_scores: Callable[[int], object] 
         corpus = _narrowed(corpus, request, request.rules[ALLOWED])
     query_count, k, pairs = len(request.cutoffs), request.k, pair_count(corpus, request)
     screen, is_whole = _choose_screen(corpus, request, pairs), not len(request.groups)
-    leading = corpus.leading_for(request.cutoffs, k, pairs) if screen is int8_screen else None
+    leading = corpus.leading_for(request.queries.matrix, request.cutoffs, k, pairs) if screen is int8_screen else None
     lock, hit_count = threading.Lock(), 0
 
     def count_hits(count: int) -> None:

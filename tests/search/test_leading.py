@@ -14,7 +14,7 @@ from simsearch.kernels.quantise import BIAS, HIGH_BASE, REACH, SCALE, TERMS
 from simsearch.search import screens
 from simsearch.search.codes import sample_of
 from simsearch.search.corpus import Corpus
-from simsearch.search.leading import Leading
+from simsearch.search.leading import FOR_DUPLICATES, FOR_NEIGHBOURS, Leading
 from simsearch.search.run import search
 from tests.search.reference import (
     KINDS,
@@ -51,10 +51,11 @@ def shaped(shape, rows, width, random):
 class AlwaysLeading(Corpus):
     """Uses leading codes whatever the work, with the axes of only the first rows: the rest may be unlike them."""
 
-    def leading_for(self, cutoffs, k, pairs):
+    def leading_for(self, queries, cutoffs, k, pairs):
+        use = FOR_DUPLICATES if len(queries) % 3 == 2 else FOR_NEIGHBOURS
         first_half = sample_of(self.rows, self.order[: 1 + len(self.order) // 2], 500)
         with mock.patch("simsearch.search.leading.sample_of", return_value=first_half):
-            return Leading.fit(self.rows, self.order, self.codes)
+            return Leading.fit(self.rows, self.order, self.codes, use.dimensions(self.rows.width))
 
     def restricted(self, allowed):
         return self  # the filter is still among the rules
@@ -98,7 +99,7 @@ def test_the_bound_holds_for_every_pair_at_every_depth(shape, skew, monkeypatch)
     rows = rows_of(shaped(shape, 160, 128, np.random.default_rng(0)), "dot")
     corpus = Corpus(rows)
     coded, bases = corpus.codes.of_queries(rows.matrix, cosine=False)
-    leading = Leading.fit(rows, corpus.order, corpus.codes)
+    leading = Leading.fit(rows, corpus.order, corpus.codes, 64)
     shortcut = leading.shortcut(*leading.of_queries(rows.matrix, coded))
     u = shortcut.queries
     v = np.ascontiguousarray(shortcut.packed.transpose(0, 2, 1)).reshape(-1, u.shape[1])[: len(corpus.order)]
@@ -152,6 +153,15 @@ def test_many_small_searches_earn_codes_and_then_leading_codes(shortcuts):
     assert all(as_tuples(search(corpus, query, k=5)) == first for _ in range(400))
     assert shortcuts[0] is None
     assert shortcuts[-1] is not None
+
+
+def test_codes_made_to_find_duplicates_are_deepened_to_find_neighbours(shortcuts):
+    rows = rows_of(like_text(30_000))
+    corpus, queries = Corpus(rows), rows.take(slice(3_000))
+    assert search(corpus, queries, threshold=0.99).row.tolist() == list(range(3_000))
+    shallow = shortcuts[-1].depths[-1]
+    assert search(corpus, queries, k=1).row.tolist() == list(range(3_000))
+    assert shortcuts[-1].depths[-1] == 2 * shallow
 
 
 def test_exported_codes_serve_another_corpus(shortcuts):

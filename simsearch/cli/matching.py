@@ -1,5 +1,6 @@
 """`match`, `review`, `assign`, `groups` and `evaluate`."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import typer
@@ -19,6 +20,7 @@ from simsearch.cli.declare import (
     columns_option,
     command,
     given,
+    out_option,
 )
 from simsearch.cli.messages import counted
 from simsearch.errors import OptionError
@@ -82,6 +84,8 @@ def _matcher(run: "Run", left: str, right: str | None, answers: list[str], **opt
     for sheet in sheets:
         with sheet.blamed():
             matcher.learn(sheet)
+        if not sheet.frame([sheet.column("label")]).to_series().count():
+            logging.getLogger("simsearch").warning("%s holds no answers; they belong in its column 'label'", sheet.name)
     return matcher
 
 
@@ -139,7 +143,7 @@ def match(
         run.report(str(matcher.report).splitlines())
 
 
-@command(commands, "review left.csv right.csv --on title,price --id sku --answers answers.csv", TABLE + READING)
+@command(commands, "review left.csv right.csv --on title,price --id sku --answers answers.csv", READING)
 def review(
     run: "Run",
     left: Annotated[str, Argument(metavar="LEFT", help="A table of records; or without --on, a table of pairs.")],
@@ -153,6 +157,7 @@ def review(
     by: By = None,
     audit: Annotated[int | None, Option(metavar="N", help="How many matches the audit checks; 150 by default.")] = None,
     port: Annotated[int, Option(metavar="N", help="The port on 127.0.0.1; 0 takes any free one.")] = 0,
+    out: Annotated[str | None, out_option("Write the matches here when the review ends.")] = None,
     score: Annotated[str | None, Option("--score", metavar="COLUMN", help="The scores, in a table of pairs.")] = None,
     model: Model = None,
     save: Save = None,
@@ -172,9 +177,11 @@ def review(
 
     require_server()
     *earlier, kept = answers
-    check_output(kept)
-    check_unanswered(run.out)
-    run.check_distinct(kept, run.out, save)
+    run.out = out
+    for path in filter(None, (kept, out)):
+        check_output(path)
+    check_unanswered(out)
+    run.check_distinct(kept, out, save)
     options = given(on=on, left_on=left_on, right_on=right_on, by=by, left_by=left_by, right_by=right_by, save=save)
     options |= given(id=id, left_id=left_id, right_id=right_id, relation=relation, model=model)
     if right is None and not (on or model):

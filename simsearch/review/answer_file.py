@@ -136,3 +136,5 @@ def open_answers(path: PathLike, columns: Sequence[str], identity: Sequence[str]
     finally:
         logging.getLogger("simsearch").removeFilter(is_news)
         lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()

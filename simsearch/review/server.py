@@ -24,11 +24,13 @@ def require_server() -> None:
 
 def _listen(port: int) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", whole_number("port", port, least=0)))
+        listener = socket.create_server(("127.0.0.1", whole_number("port", port, least=0)))
     except (OSError, OverflowError) as error:
         raise OptionError(
             f"cannot listen on port {port}, so choose another with ", Option("port="), f": {error}"
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms between head and body
+    return listener
 
 
 def serve(questioner: Questioner, answers: PathLike, port: int) -> pl.DataFrame:

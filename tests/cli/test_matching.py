@@ -63,6 +63,7 @@ def test_a_sheet_as_a_european_excel_saves_it(cli, gold):
 
 def test_a_mangled_id_is_named_with_its_file_and_row(cli, gold):
     cli(f"{MATCH} --ask 5 -o ask.xlsx")
+    assert "ask.xlsx holds no answers" in cli(f"{MATCH} --answers ask.xlsx").err
     sheet = (book := openpyxl.load_workbook("ask.xlsx")).active
     assert sheet.data_validations.dataValidation[0].formula1 == '"yes,no,unsure"'
     sheet["A4"], sheet["J4"] = (number := int(sheet["A4"].value)), "yes"

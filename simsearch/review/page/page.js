@@ -9,7 +9,7 @@ const DOUBLE_CLICK_MS = 350;
 const KEYS = { y: "yes", n: "no", u: "unsure" };
 const WORDS = { yes: "Yes", no: "No", unsure: "Unsure" };
 const GONE =
-  "The review is not running, or cannot be reached. The answers counted here are saved. " +
+  "The review is not running, or cannot be reached. The answers counted on this page are safe. " +
   "Start it again to go on, and open the address that it prints.";
 
 const $ = (id) => document.getElementById(id);
@@ -183,7 +183,8 @@ function download() {
 
 async function finish() {
   const saved = `${counted(answerCount(), "answer is", "answers are")} saved in ${state.file}.`;
-  if (!(await confirmed("Finish the review?", `${saved} The page stops, so download what you need first.`, "Finish"))) return;
+  const warning = `${saved} The page stops, so download what you need first.`;
+  if (!(await confirmed("Finish the review?", warning, "Finish"))) return;
   await act("", async () => {
     await ask("POST", "finish");
     view = "finished";
@@ -200,7 +201,9 @@ function say(id, text) {
 function renderPair(pair) {
   const place = state.total === null ? null : Math.min(state.total, doneInStage() + 1);
   const stage = state.auditing ? "Audit" : "Pair";
-  const upcoming = place ? `${stage} ${number(place)} of ${number(state.total)}` : `Question ${number(answerCount() + 1)}`;
+  const upcoming = place
+    ? `${stage} ${number(place)} of ${number(state.total)}`
+    : `Question ${number(answerCount() + 1)}`;
   say("position", opened ? `Answer ${number(pair.number)} · you said ${WORDS[pair.label]}` : upcoming);
   for (const label of Object.keys(WORDS)) $(label).ariaPressed = opened ? String(pair.label === label) : null;
   $("undo").hidden = Boolean(opened);
@@ -249,7 +252,7 @@ function advice() {
   }
   const audit = `An audit of up to ${number(state.auditSize)} matches will tell how many are right.`;
   if (!state.question) return audit;
-  if (!state.changes.length) return "These are the hardest pairs. Each yes or no teaches it about all the others.";
+  if (!state.changes.length) return "These are the hardest pairs. Each yes or no improves the other matches too.";
   const change = `Your last ${state.recentAnswers} answers changed ${counted(state.recentChanges, "match", "matches")}.`;
   return `${change} ${state.settled ? `You can stop here. ${audit}` : "More answers will still help."}`;
 }
@@ -294,6 +297,7 @@ function render() {
 }
 
 function onKey(event) {
+  if (event.repeat && event.key === "Enter") event.preventDefault(); // it would press a button again and again
   if (event.repeat || event.altKey || $("confirm").open || !state || view === "finished") return;
   // On a keyboard of another script, a key stands for the Latin letter in its place.
   const key = (/^[^\0-\x7f]$/.test(event.key) ? event.code.replace("Key", "") : event.key).toLowerCase();

@@ -63,10 +63,12 @@ function cell(text, other) {
   return element("td", {}, element("div", { className: "value", dir: "auto" }, ...content));
 }
 
+const breakable = (name) => name.split(/(?<=[_.])/).flatMap((part) => [part, element("wbr")]);
+
 function fieldRow({ name, values }) {
   const cells = values.map((text, side) => cell(text, values[1 - side] ?? null));
   cells[0].colSpan = 3 - values.length;
-  const title = element("th", { scope: "row" }, element("bdi", {}, name));
+  const title = element("th", { scope: "row" }, element("bdi", {}, ...breakable(name)));
   const row = element("tr", {}, title, ...cells);
   if (values.some((text) => text && (text.length > FOLDED_CHARACTERS || text.split("\n").length > 8))) {
     const toggle = element("button", { className: "link", ariaExpanded: "false" }, "Show all");

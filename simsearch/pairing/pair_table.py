@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from simsearch.errors import DataError, OptionError, SchemaError, require_columns
+from simsearch.errors import DataError, OptionError, SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.tables.cells import as_numbers, as_type
+from simsearch.tables.columns import find_column, named
 from simsearch.tables.keys import common_type, require_plain
 
 _JOIN_SUFFIX = "_right"
@@ -26,7 +27,7 @@ def id_columns(table: pl.DataFrame, left_id: str | None, right_id: str | None) -
     names = table.columns
     if left_id is None and right_id is not None:
         raise OptionError("right_id needs left_id as well")
-    if left_id is None and "id_a" in names:
+    if left_id is None and named("id_a", names):
         left_id, right_id = "id_a", "id_b"
     elif left_id is None:
         twins = [name for name in names if name + _JOIN_SUFFIX in names]
@@ -35,7 +36,7 @@ def id_columns(table: pl.DataFrame, left_id: str | None, right_id: str | None) -
             raise SchemaError(f"name the two id columns with left_id= and right_id=; the columns are {listed}")
         left_id = "id" if "id" in twins else twins[0]
     right_id = left_id + _JOIN_SUFFIX if right_id is None else right_id
-    require_columns([left_id, right_id], names)
+    left_id, right_id = find_column(left_id, names), find_column(right_id, names)
     for name in (left_id, right_id):
         require_plain(name, table.schema[name])
     return table[left_id], table[right_id]
@@ -43,8 +44,7 @@ def id_columns(table: pl.DataFrame, left_id: str | None, right_id: str | None) -
 
 def scores_of(table: pl.DataFrame, score: str) -> pl.Series:
     """Return the scores as floats, with null where one is undefined."""
-    require_columns([score], table.columns)
-    scores = as_numbers(table[score])
+    scores = as_numbers(table[find_column(score, table.columns)])
     if not (scores.dtype.is_numeric() or scores.dtype == pl.Null):
         raise SchemaError(f"column {score!r} should hold scores; found {scores.dtype}")
     scores = scores if scores.dtype.is_float() else scores.cast(pl.Float64)

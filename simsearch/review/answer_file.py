@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from simsearch import progress
 from simsearch.atomic import part_beside, replacing
 from simsearch.errors import OptionError
-from simsearch.tables.cells import UNSURE, as_labels
+from simsearch.tables.cells import UNSURE_WORDS, as_labels
 from simsearch.tables.columns import named
 from simsearch.tables.read import open_path
 from simsearch.tables.sheets import ENCODING, IDS, as_texts, write_sheet
@@ -106,7 +106,7 @@ class AnswerFile:
 
 
 def _in_words(labels: pl.Series) -> pl.Series:
-    words = labels.str.strip_chars().str.to_lowercase().replace(UNSURE, ["unsure"])
+    words = labels.str.strip_chars().str.to_lowercase().replace(UNSURE_WORDS, ["unsure"])
     is_word = words.is_in(["unsure", "undo"]).fill_null(False)
     numbers = as_labels(labels.set(is_word, None))
     return words.zip_with(is_word, numbers.replace_strict({1: "yes", 0: "no", -1: "no"}, return_dtype=pl.String))

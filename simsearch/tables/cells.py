@@ -9,7 +9,7 @@ from simsearch.errors import DataError
 from simsearch.tables.blocks import frame_of
 from simsearch.tables.exported import MISSING, excerpt
 
-UNSURE = ("unsure", "?")  # an answer that gives no label
+UNSURE_WORDS = ("unsure", "?")  # an answer that gives no label
 _TRUTHS = dict.fromkeys(["true", "yes", "y"], "1") | dict.fromkeys(["false", "no", "n"], "0")
 _FORMULA = r"^'*(\s*[=+\-@]|[\t\r])"
 _HARMLESS = r"^'* *[+-](([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?)?$"  # a number, or a lone sign
@@ -49,7 +49,7 @@ def as_labels(cells: pl.Series, first_row: int = 0) -> pl.Series:
     if cells.dtype != pl.String:
         return cells
     words = _tidy(cells)
-    words = words.set(words.is_in(UNSURE).fill_null(False), None)
+    words = words.set(words.is_in(UNSURE_WORDS).fill_null(False), None)
     numbers = words.replace(_TRUTHS).str.replace(",0$", "").cast(pl.Float64, strict=False)
     wrong = words.is_not_null() & ~numbers.is_in([1.0, 0.0, -1.0]).fill_null(False)
     _require(cells, wrong, "labels (1, true or yes for similar; -1, 0, false or no for dissimilar)", first_row)

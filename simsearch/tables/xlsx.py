@@ -46,7 +46,7 @@ def _filled(cells: Iterable[str | None]) -> int:
 
 
 def _read_rows(file: str) -> list[list[str | None]]:
-    """Return the rows of the first visible worksheet that has any."""
+    """Return the rows of the first visible worksheet that has any. A cover, with one column, is passed over."""
     from openpyxl import load_workbook
 
     with open(file, "rb") as stream, warnings.catch_warnings(action="ignore"):  # about styles that it does not know
@@ -55,6 +55,7 @@ def _read_rows(file: str) -> list[list[str | None]]:
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state too few rows
             used = [sheet for sheet in sheets if sheet.sheet_state == "visible" and any(map(any, sheet.values))]
+            used.sort(key=lambda sheet: all(sum(cell is not None for cell in row) < 2 for row in sheet.values))
             rows = [list(map(_as_text, row)) for row in used[0].values] if used else []
         except (KeyError, SyntaxError) as error:  # a part is missing, or is not XML
             raise ValueError(error) from None

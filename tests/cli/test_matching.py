@@ -73,6 +73,17 @@ def test_a_mangled_id_is_named_with_its_file_and_row(cli, gold):
     assert f"found '{number}' at row 2" in error
 
 
+def test_an_id_that_now_names_another_record_is_refused(cli):
+    Path("all.csv").write_text("sku,name,price\n7,Bolt hose,5.0\n007,Acme kettle,9.0\n8,Kettle by Acme,9.0\n")
+    header, line = "id_a,id_b,name_a,name_b,price_a,price_b,label\n", "match all.csv --on name,price --answers a.csv"
+    Path("a.csv").write_text(f"{header},,,,,,\n8,7,Kettle by Acme,Acme kettle,9,9,yes\n")
+    assert "'id_b' has '7' at row 0, but the fields there are those of '007'" in cli(f"{line} --id sku").err
+    Path("a.csv").write_text(f"{header}8, 007,Kettle by Acme,Acme kettle (old),9,9,yes\n7,8,Bolt hose,,5,9,no\n")
+    assert cli(f"{line} --id sku").column("id_a") == ["007"]
+    Path("a.csv").write_text(f"{header}0,1,Acme kettle,Kettle by Acme,9.0,9.0,yes\n")
+    assert "the table's rows have moved" in cli(line).err
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -107,7 +118,7 @@ def test_duplicates_to_groups_to_an_evaluation(cli):
 
 
 def test_assign(cli):
-    Path("scored.csv").write_text("id_a;id_b;score\n1;x;0,9\n2;x;0,8\n2;y;0,7\n")
+    Path("scored.csv").write_text("ID_A;id_b;Score\n1;x;0,9\n2;x;0,8\n2;y;0,7\n")
     assert cli("assign scored.csv").column("id_b") == ["x", "y"]
     assert cli("assign scored.csv --relation m:1").column("id_b") == ["x", "x"]
     assert cli("assign scored.csv --lower-is-closer --threshold 0.8").column("id_b") == ["y"]

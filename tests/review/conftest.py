@@ -10,6 +10,8 @@ import pytest
 from tests.labeling.records import products, two_tables
 
 MATCHING = "left.parquet right.parquet --on title,brand,price --id id --relation 1:1 --audit 20 --answers answers.csv"
+# A test run in the background inherits a Ctrl-C that is ignored.
+LAUNCH = "import signal, simsearch.cli; signal.signal(signal.SIGINT, signal.default_int_handler); simsearch.cli.main()"
 
 
 class Client:
@@ -60,7 +62,7 @@ def command(task):
     with ExitStack() as stack:
 
         def start(arguments=MATCHING):
-            line = [sys.executable, "-m", "simsearch", "review", *arguments.split()]
+            line = [sys.executable, "-c", LAUNCH, "review", *arguments.split()]
             process = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
             stack.callback(process.kill)
             return Client(process.stdout.readline().split()[1], process)

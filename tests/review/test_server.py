@@ -1,7 +1,6 @@
 import io
 import queue
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,8 +88,8 @@ def test_a_kill_loses_nothing_and_ctrl_c_delivers(command, truth):
 
     client = command(f"{MATCHING} -o matches.parquet")
     assert client.state() | {"version": 0} == before | {"version": 0}
-    client.process.send_signal(signal.SIGINT if sys.platform != "win32" else signal.CTRL_C_EVENT)
-    assert client.process.wait() == 0
+    client.process.send_signal(signal.SIGINT)
+    assert client.process.wait(120) == 0
     assert len(pl.read_parquet("matches.parquet")) == before["matches"]
 
 

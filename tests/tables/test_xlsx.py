@@ -48,7 +48,7 @@ def test_no_value_is_rounded(tmp_path):
 
 def test_a_typed_workbook(tmp_path, caplog):
     rows = [["Spring list"], [], [None, " sku ", "when"], [None, 7.0, datetime(2024, 1, 2), "note"], [], [None, 10**16]]
-    table = ss.scan(workbook(tmp_path / "a.XLSX", Empty=[], Data=rows, Notes=[["hello"]])).collect()
+    table = ss.scan(workbook(tmp_path / "a.XLSX", Empty=[], Notes=[["hello"]], Data=rows)).collect()
     assert table.to_dict(as_series=False) == {
         "sku": ["7", "1.00000000000000e+16"],
         "when": ["2024-01-02", None],

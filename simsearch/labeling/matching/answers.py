@@ -8,8 +8,9 @@ import polars as pl
 
 from simsearch.errors import DataError
 from simsearch.kernels.jit import Array
+from simsearch.labeling.matching.mistaken_ids import check_ids_fit_fields
 from simsearch.labeling.matching.records import Records
-from simsearch.tables.cells import as_labels
+from simsearch.tables.cells import UNSURE_WORDS, as_labels
 from simsearch.tables.columns import find_column
 from simsearch.tables.inputs import TableLike, read_frame
 from simsearch.vectors.labels import read_labels
@@ -17,7 +18,7 @@ from simsearch.vectors.labels import read_labels
 NO, YES, UNSURE, UNDO, BLANK = range(5)
 TEACH, AUDIT = "teach", "audit"
 SPELLINGS = ("no", "yes", "unsure")
-_WORDS = {"unsure": UNSURE, "?": UNSURE, "undo": UNDO}
+_WORDS = dict.fromkeys(UNSURE_WORDS, UNSURE) | {"undo": UNDO}
 
 
 class Answers(NamedTuple):
@@ -62,6 +63,7 @@ def read_answers(data: TableLike, records: Records, audit_keys: Collection[int])
     verdicts = _verdicts(labels)
     given = verdicts != BLANK
     a, b = records.find(id_a, id_b, given)
+    check_ids_fit_fields(table, records, given)
     keys = a * records.rows + b
     is_audit = np.isin(keys, np.fromiter(audit_keys, np.int64))
     for name in table.columns:

@@ -95,9 +95,11 @@ class Records:
             columns |= {each.name + suffix: each[at] for each in table if each.name + suffix in self._others}
         return pl.DataFrame(columns)
 
-    def _find(self, given: pl.Series, side: int, wanted: Array) -> Array:
+    def rows_of(self, given: pl.Series, side: int, wanted: Array) -> Array:
         ids = self.ids[side]
         given = given.zip_with(pl.Series(wanted), given.clear(len(given)))  # an error then names the user's own row
+        if given.dtype == ids.dtype == pl.String:  # a space that crept in, unless it is part of the id
+            given = given.zip_with(given.is_in(ids.implode()).fill_null(True), given.str.strip_chars())
         try:
             typed = as_stored(as_type(ids.dtype, given), ids.dtype)
         except SchemaError:
@@ -112,7 +114,7 @@ class Records:
 
     def find(self, id_a: pl.Series, id_b: pl.Series, wanted: Array) -> tuple[Array, Array]:
         """Return the pairs that the wanted rows of these ids name. Within one table, either id may come first."""
-        a, b = self._find(id_a, 0, wanted), self._find(id_b, -1, wanted)
+        a, b = self.rows_of(id_a, 0, wanted), self.rows_of(id_b, -1, wanted)
         if (a == b).any():
             row = int(np.flatnonzero(wanted)[(a == b).argmax()])
             raise DataError(f"a pair needs two records; found {id_a[row]!r} twice at row {row}")

@@ -12,6 +12,7 @@ import polars as pl
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching.answers import AUDIT, TEACH
 from simsearch.labeling.matching.audit import CONFIDENCE
+from simsearch.labeling.matching.mistaken_ids import check_ids_fit_fields
 from simsearch.labeling.matching.records import Records
 from simsearch.labeling.matching.report import MatchReport
 from simsearch.options import whole_number
@@ -67,7 +68,8 @@ class MatchQuestioner:
         return self._records.shown(*self._records.find(pairs["id_a"], pairs["id_b"], wanted))
 
     def show(self, answers: pl.DataFrame) -> pl.DataFrame:
-        return _as_questions(self._fields(answers, answers["label"].is_not_null().to_numpy()))
+        check_ids_fit_fields(answers, self._records, is_answered := answers["label"].is_not_null().to_numpy())
+        return _as_questions(self._fields(answers, is_answered))
 
     def plan(self, answers: pl.DataFrame, auditing: bool) -> Plan:
         rows = _rows(answers)

@@ -254,7 +254,7 @@ function advice() {
   if (!state.question) return audit;
   if (!state.changes.length) return "These are the hardest pairs. Each yes or no improves the other matches too.";
   const change = `Your last ${state.recentAnswers} answers changed ${counted(state.recentChanges, "match", "matches")}.`;
-  return `${change} ${state.settled ? `You can stop here. ${audit}` : "More answers will still help."}`;
+  return `${change} ${state.settled ? `You can stop here. ${audit}` : "More answers should help, but you can audit at any point."}`;
 }
 
 function renderProgress() {

@@ -244,6 +244,15 @@ class Job:
         for table in self._tables:
             table.check_unchanged()
 
+    def counted_first(self, found: Iterable[Tag]) -> Iterator[Tag]:
+        """Find all of a result that stays in memory before any is made into frames, in case it is to be refused."""
+        if self.output is not None:
+            yield from found
+            return
+        held = deque(found)
+        while held:
+            yield held.popleft()
+
     def deliver(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame | int:
         """Join one or more frames into the result; or write them to the output, and return the number of rows."""
         if self.output is None:

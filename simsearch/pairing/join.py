@@ -145,7 +145,7 @@ def join(
         most_bytes = None if out is None else job.memory // _WRITTEN_SHARE
         result = job.deliver(
             frame
-            for block, hits in search.across(limit if returns_pairs else ResultLimit(None))
+            for block, hits in job.counted_first(search.across(limit if returns_pairs else ResultLimit(None)))
             for frame in columns.frames(block, hits._replace(score=search.comparison.scores(hits.score)), most_bytes)
         )
         search.report_undefined()

@@ -1,11 +1,11 @@
 """What counts as a match in `join` and `pairs`: the best k or a threshold, mutual or not, and re-ranked or not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from simsearch.errors import OptionError
+from simsearch.errors import Option, OptionError
 from simsearch.jobs.job import Job, JobOptions
 from simsearch.measures.base import Measure
 from simsearch.measures.plain import Cosine, Dot
@@ -65,9 +65,13 @@ class RankedSearch:
     def __init__(self, job: Job, ranking: Ranking, left: Side, right: Side) -> None:
         self._job, self._ranking, self._left, self._right = job, ranking, left, right
         self.comparison = self._searched = compare(job, ranking.measure, left, right)
+        if ranking.candidates is not None and (self.comparison.is_cosine or ranking.measure == Dot()):
+            raise OptionError(
+                Option("candidates"), " re-ranks the nearest rows by another measure; this one finds them itself"
+            )
+        if (ranking.candidates or 0) >= max(left.table.rows, right.table.rows):
+            self._ranking = ranking = replace(ranking, candidates=None)  # every row is a candidate
         if ranking.candidates is not None:
-            if self.comparison.is_cosine or ranking.measure == Dot():
-                raise OptionError("candidates re-ranks the nearest rows by another measure; this one finds them itself")
             self._searched = compare(job, ranking.measure.shortlist_measure() or Cosine(), left, right)
             self.comparison = Comparison(ranking.measure, left.type.width or 1, screened=False)
         self._threshold = None if ranking.threshold is None else self.comparison.threshold(ranking.threshold)
@@ -96,12 +100,26 @@ class RankedSearch:
         if scope == "others" and self._searched.metric in ("cosine", "dot"):
             wanted = wanted._replace(method=best_among_others)
         if candidates is None:
+            self._refuse_early(search, wanted, limit)
             yield from search.matches(wanted, limit)
             return
         for block, hits in search.matches(wanted, ResultLimit(None)):
             hits = self._reranked(search, block, hits)
             limit.add(len(hits.row))
             yield block, hits
+
+    def _refuse_early(self, search: TableSearch, wanted: Wanted, limit: ResultLimit) -> None:
+        """With k alone, the number of pairs follows from the number of defined rows, so no search is needed."""
+        if wanted.threshold is not None or search.queries.keys or self.comparison.form is None or limit.left is None:
+            return
+        k, sides = wanted.k or search.corpus.table.rows, (search.blocks, search.corpus_blocks)
+        if (
+            wanted.scope in ("any", "others")
+            and search.queries.table.rows * min(k, search.corpus.table.rows) > limit.left
+        ):
+            queries, rows = (sum(len(block) - block.load().rows.undefined for block in blocks) for blocks in sides)
+            if queries * min(k, rows - (wanted.scope == "others")) > limit.left:
+                raise limit.error()
 
     def _reranked(self, search: TableSearch, block: VectorBlock, hits: Hits) -> Hits:
         closeness, own_rows = np.empty(len(hits.row), np.float32), hits.query + block.start

@@ -18,7 +18,7 @@ from simsearch.vectors.labels import read_labels
 
 def _rows_of(wanted: pl.Series, records: Records) -> Array:
     side, column = records.side.name.strip(), f"column {wanted.name!r} of the positives"
-    hint = " (without id=, ids are row numbers)" * (records.id is None)
+    hint = " (no id column was named, so ids are row numbers)" * (records.id is None)
     try:
         wanted = as_type(records.ids.dtype, wanted)
     except DataError as error:

@@ -25,6 +25,7 @@ from simsearch.pairing.partitioned import PartitionedSearch
 from simsearch.pairing.sides import Data, compare, open_side, source_of
 from simsearch.search.comparison import check_measure
 from simsearch.search.driver import DEFAULT_LIMIT, ResultLimit
+from simsearch.search.hits import Hits
 from simsearch.search.training import check_recall
 from simsearch.tables.blocks import Columns, column_list
 from simsearch.tables.inputs import TableLike
@@ -226,7 +227,7 @@ def mine_negatives(
         known = ClassPositives(copies) if listed is None else ListedPositives(copies, *read_pairs(listed, *sides))
         has_enough = np.zeros(left.table.rows, bool)
 
-        def frames() -> Iterator[pl.DataFrame]:
+        def mined() -> Iterator[tuple[Hits, Hits]]:
             for block, hits in hardest_negatives(known, bounds, choice.depth):
                 negatives = choice.apply(hits._replace(query=hits.query + block.start))
                 has_enough[negatives.query[negatives.ranks() == choice.n]] = True
@@ -234,10 +235,13 @@ def mine_negatives(
                     slice(*np.searchsorted(known.shown.query, [block.start, block.start + len(block)]))
                 )
                 limit.add(row_count(output, shown, negatives))
-                found = (each._replace(score=comparison.scores(each.score)) for each in (shown, negatives))
-                yield (as_triplets if output == "triplets" else as_pairs)(*sides, *found, details=details)
+                yield (
+                    shown._replace(score=comparison.scores(shown.score)),
+                    negatives._replace(score=comparison.scores(negatives.score)),
+                )
 
-        result = job.deliver(frames())
+        shape = as_triplets if output == "triplets" else as_pairs
+        result = job.deliver(shape(*sides, *found, details=details) for found in job.counted_first(mined()))
     search.report_undefined()
     has_positive = np.bincount(known.shown.query, minlength=left.table.rows) > 0
     _warn(sides[0].ids, ~has_positive, "no usable positive, and no rows in the result", "skipped_anchors")

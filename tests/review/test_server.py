@@ -78,6 +78,28 @@ def test_a_round_agrees_with_the_library(serving, task, matcher, truth):
     assert "title_b" in downloaded
 
 
+def test_an_audit_after_more_teaching_counts_from_the_start(serving, matcher, truth):
+    with serving(matcher.review, "answers.csv", audit=20) as client:
+        client.ask("POST", "stage", auditing="true")
+        answer_some(client, truth, 20)
+        client.ask("POST", "stage", auditing="false")
+        assert "verdict" not in answer_some(client, truth, 1)
+        states = [client.ask("POST", "stage", auditing="true")]
+        while states[-1]["question"]:
+            states.append(answer_some(client, truth, 1))
+    assert [state["total"] - state["waiting"] for state in states[:4]] == [0, 1, 2, 3]
+    assert f"of {matcher.report.audited} matches drawn" in states[-1]["verdict"]["sentence"]
+
+
+def test_the_matches_settle_once_answers_stop_changing_them(serving, task, matcher):
+    matcher.learn(task.gold.with_columns(label=True))
+    wrong = matcher.pairs().filter(~pl.col("label")).tail(50)[IDS].with_columns(label=pl.lit("no"))
+    for count, is_settled in ((49, False), (50, True)):
+        wrong.head(count).write_csv("answers.csv")
+        with serving(matcher.review, "answers.csv") as client:
+            assert client.state()["settled"] is is_settled
+
+
 def test_a_kill_loses_nothing_and_ctrl_c_delivers(command, truth):
     client = command()
     answer_some(client, truth, 3)

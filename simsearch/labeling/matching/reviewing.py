@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import polars as pl
 
+from simsearch.errors import SchemaError
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching.answers import AUDIT, TEACH
 from simsearch.labeling.matching.audit import CONFIDENCE
@@ -50,11 +51,18 @@ class MatchQuestioner:
     def __init__(self, taught: Callable[[pl.DataFrame], Taught], records: Records, audit_size: int) -> None:
         self._records, self._audit_size = records, audit_size
         self._seen: dict[tuple[Any, ...], None] = {}  # every pair that the file has held
+        self._checked_before: dict[int, int] = {}  # by the teaching: how many audit answers are not of its audit
         self._taught = lru_cache(1)(lambda rows: taught(self.lesson(rows)))
         self._matches_after = lru_cache(2 * _STEPS_SHOWN)(self._match_hashes)
         first = _as_questions(self._taught(()).ask(1))
         self.columns, self.identity = first.columns, list(IDS)
-        self.show(first.with_columns(label=pl.lit("yes")))  # refuses ids that a sheet cannot hold
+        try:
+            self.show(first.with_columns(label=pl.lit("yes")))
+        except SchemaError:
+            types = " and ".join(dict.fromkeys(str(ids.dtype) for ids in records.ids))
+            raise SchemaError(
+                f"a sheet holds ids as text, which cannot stand for {types}; convert them first"
+            ) from None
 
     def lesson(self, rows: Rows) -> pl.DataFrame:
         """The matcher may have learned the file beforehand, so its pairs are first withdrawn."""
@@ -74,21 +82,24 @@ class MatchQuestioner:
     def plan(self, answers: pl.DataFrame, auditing: bool) -> Plan:
         rows = _rows(answers)
         self._seen |= dict.fromkeys(row[:2] for row in rows)
-        facts = self._trend(rows)
+        teaching = tuple(row for row in rows if row[2] != AUDIT and row[3] != "unsure")
+        facts = self._trend(teaching)
         matcher = self._taught(rows)
         report = matcher.report
         facts |= {"matches": report.matches, "auditSize": self._audit_size}
         if not auditing:
             return Plan(_as_questions(matcher.ask(_QUEUE)), facts=facts)
-        wanted = max(0, self._audit_size - report.audited)
-        questions = matcher.audit(max(1, wanted)).head(wanted)
+        # Among an earlier audit's answers, the matcher recognises a new audit only after several. So count them here.
+        checked = sum(purpose == AUDIT for _, _, purpose, _ in rows)
+        earlier = self._checked_before.setdefault(hash(teaching), checked - report.audited)
+        done = max(report.audited, min(checked - earlier, self._audit_size - 1))
+        questions = matcher.audit(self._audit_size).head(max(0, self._audit_size - done))
         if questions.is_empty():  # a bound that is watched as it moves invites stopping at a lucky moment
             facts["verdict"] = _verdict(report)
-        return Plan(_as_questions(questions), report.audited + len(questions), facts)
+        return Plan(_as_questions(questions), done + len(questions), facts)
 
-    def _trend(self, rows: Rows) -> dict[str, Any]:
+    def _trend(self, teaching: Rows) -> dict[str, Any]:
         """Count the matches that came or went with each of the latest steps of teaching."""
-        teaching = tuple(row for row in rows if row[2] != AUDIT and row[3] != "unsure")
         steps = len(teaching) // _STEP
         stages = [self._matches_after(teaching[: step * _STEP]) for step in range(steps + 1)[-_STEPS_SHOWN - 1 :]]
         changes = [len(np.setxor1d(before, after, assume_unique=True)) for before, after in pairwise(stages)]

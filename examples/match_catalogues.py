@@ -1,9 +1,10 @@
-"""Match two product catalogues: join, sample, fit, calibrate and label.
+"""Match two product catalogues: a first guess, 200 answers, and an audit.
 
     python examples/match_catalogues.py DATA
 
-DATA/abt_buy/ holds table_a.parquet and table_b.parquet (`id`, `text`), and gold.parquet (`id_a`, `id_b`): the Abt-Buy
-set of the Database Group Leipzig. Here the gold pairs answer in place of people, and check the result.
+DATA/records/abt_buy/ holds left.parquet and right.parquet (`id`, `name`, `description`, `price`), and gold.parquet
+(`id_a`, `id_b`): the Abt-Buy set of the Database Group Leipzig. Here the gold pairs answer in place of people, and
+check the result over the whole tables.
 """
 
 import argparse
@@ -13,70 +14,49 @@ import polars as pl
 
 import simsearch as ss
 
-PAIR = ["id", "id_right"]
 
-
-def ask_people(pairs: pl.DataFrame, gold: pl.DataFrame) -> pl.DataFrame:
-    """Add a `label` column. With your own data, write `pairs` to a file and read the answers back."""
-    answers = pairs.join(gold.with_columns(label=True), on=PAIR, how="left", maintain_order="left")
+def ask_people(questions: pl.DataFrame, gold: pl.DataFrame) -> pl.DataFrame:
+    """Fill in `label`. With your own data, write `questions` to a file and read the answers back."""
+    answers = questions.drop("label").join(gold.with_columns(label=True), on=["id_a", "id_b"], how="left")
     return answers.with_columns(pl.col("label").fill_null(False))
 
 
-def match(
-    left: pl.DataFrame, right: pl.DataFrame, gold: pl.DataFrame, precision: float
-) -> tuple[pl.DataFrame, ss.Labeler]:
-    """Return the candidates with their labels, and the labeler."""
-    # 1. Learn from a sample of the pairs that plain cosine suggests.
-    suggested = ss.join(left, right, on="emb", k=3, vectors=True)
-    training = ask_people(ss.sample_pairs(suggested, 600), gold)
-    measure = ss.fit(training, "emb", "emb_right")
+def match(left: pl.DataFrame, right: pl.DataFrame, gold: pl.DataFrame) -> ss.Matcher:
+    # 1. Each catalogue lists a product once, so a record has at most one partner.
+    matcher = ss.Matcher(left, right, on=left.drop("id").columns, id="id", relation="1:1")
+    print("With no answers:", ss.evaluate(matcher.matches(), gold), sep="\n")
 
-    # 2. Search again with what was learned. A product is usually listed once, so keep the mutual best matches.
-    candidates = ss.join(left, right, on="emb", mutual=True, measure=measure)
+    # 2. Teach it in small rounds, so that each round's questions build on the last.
+    for _ in range(8):
+        matcher.learn(ask_people(matcher.ask(25), gold))
+    print("\nWith 200 answers:", ss.evaluate(matcher.matches(), gold), sep="\n")
 
-    # 3. Calibrate on a fresh sample: the guarantees hold only for pairs that the measure has not seen.
-    unseen = candidates.join(training, on=PAIR, how="anti", maintain_order="left")
-    checked = ask_people(ss.sample_pairs(unseen, 300), gold)
-    # Most of these should match, so the first test can take more pairs, and survive a few wrong ones.
-    labeler = ss.calibrate(checked, precision=precision, start=150)
-    print(labeler)
-
-    # 4. Given labels far on the wrong side of a threshold are where people, or the measure, went most wrong.
-    print("\nGiven labels that deserve a second look:")
-    print(labeler.disagreements(checked).select("text", "text_right", "label", "score").head(5))
-
-    # 5. Label the rest. An answer from people stands.
-    given = pl.concat([training.select(*PAIR, "label"), checked.select(*PAIR, "label")])
-    automatic = unseen.join(checked, on=PAIR, how="anti").select(*PAIR, labeler.label("score"))
-    return pl.concat([given.with_columns(by=pl.lit("people")), automatic.with_columns(by=pl.lit("labeler"))]), labeler
+    # 3. Without gold pairs, an audit is how you know the precision.
+    matcher.learn(ask_people(matcher.audit(150), gold))
+    print("\nAfter an audit:", matcher.report, sep="\n")
+    return matcher
 
 
-def check(labelled: pl.DataFrame, gold: pl.DataFrame) -> pl.DataFrame:
-    """Count the pairs of each label, and how many of them truly match."""
-    truth = ask_people(labelled.rename({"label": "labelled"}), gold)
-    counts = truth.group_by("by", "labelled").agg(pairs=pl.len(), true_matches=pl.col("label").sum())
-    return counts.sort("by", "labelled", descending=True, nulls_last=True)
+def with_embedding(table: pl.DataFrame) -> pl.DataFrame:
+    from minilm import embed
+
+    texts = table.select(pl.concat_str("name", "description", separator=" ", ignore_nulls=True)).to_series()
+    return table.with_columns(emb=embed(texts.to_list()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder that holds abt_buy/")
-    parser.add_argument("--precision", type=float, default=0.8, help="of the automatic matches (default: 0.8)")
-    parser.add_argument("--chart", type=Path, help="draw the labeler here, as .png, .svg or .html")
+    parser.add_argument("data", type=Path, help="the folder that holds records/")
+    parser.add_argument("--minilm", action="store_true", help="also compare MiniLM vectors; needs simsearch[minilm]")
     arguments = parser.parse_args()
-    from minilm import embed
+    folder = arguments.data / "records" / "abt_buy"
+    left, right, gold = (pl.read_parquet(folder / f"{name}.parquet") for name in ("left", "right", "gold"))
+    if arguments.minilm:
+        left, right = with_embedding(left), with_embedding(right)
 
-    folder = arguments.data / "abt_buy"
-    left, right = (pl.read_parquet(folder / f"table_{side}.parquet", columns=["id", "text"]) for side in "ab")
-    left, right = (table.with_columns(emb=embed(table["text"].to_list())) for table in (left, right))
-    gold = pl.read_parquet(folder / "gold.parquet").select(id="id_a", id_right="id_b")
-
-    with pl.Config(fmt_str_lengths=70, tbl_width_chars=120, tbl_hide_dataframe_shape=True):
-        labelled, labeler = match(left, right, gold, arguments.precision)
-        print(f"\nChecked against the {len(gold):,} gold matches (null is left for review):")
-        print(check(labelled, gold))
-    if arguments.chart:
-        labeler.plot().save(arguments.chart)
+    matcher = match(left, right, gold)
+    with pl.Config(fmt_str_lengths=40, tbl_width_chars=120, tbl_hide_dataframe_shape=True):
+        print("\nWhy the weakest match is one:", matcher.explain(*matcher.matches().row(-1)[:2]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import numpy as np
 import polars as pl
 
+import simsearch as ss
 from examples.dedupe_and_mine import training_triplets
-from examples.match_catalogues import check, match
+from examples.match_catalogues import match
+from tests.labeling.records import products, two_tables
 
 
 def records(prefix, vectors):
@@ -12,15 +14,11 @@ def records(prefix, vectors):
     return pl.DataFrame({"id": ids, "text": [f"{prefix} {row}" for row in ids], "emb": vectors})
 
 
-def test_matching_catalogues_labels_most_matches_rightly():
-    random = np.random.default_rng(0)
-    products = random.normal(size=(1_200, 24))
-    left, right = (records(side, products + 0.5 * random.normal(size=products.shape)) for side in "ab")
-    gold = pl.DataFrame({"id": range(1_100), "id_right": range(1_100)})
-    labelled, _labeler = match(left, right[:1_100], gold, 0.8)
-    assert not labelled.select("id", "id_right").is_duplicated().any()
-    pairs, true_matches = check(labelled, gold).filter(by="labeler", labelled=True).row(0)[2:]
-    assert true_matches > 0.9 * pairs > 400
+def test_matching_catalogues_ends_with_an_audited_result():
+    left, right, gold, _ = two_tables(products, 500, shared=0.9)
+    matcher = match(left, right, gold)
+    assert ss.evaluate(matcher.matches(), gold).f1 > 0.98
+    assert matcher.report.precision_at_least > 0.95
 
 
 def test_triplets_hold_no_duplicate_and_no_test_text():

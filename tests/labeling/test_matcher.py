@@ -33,6 +33,10 @@ def pair_set(frame):
     return set(frame.select(PAIR).rows())
 
 
+def own_evidence(matcher, a, b):
+    return matcher.explain(a, b).filter(pl.col("field") != "(rival pairs)")["evidence"].sum()
+
+
 def test_questions_show_both_records_and_are_never_repeated():
     matcher, asked = matcher_of(), []
     for label in ("unsure", "no", "yes"):
@@ -192,6 +196,7 @@ def test_an_explanation_adds_up_to_the_score():
     assert explained["evidence"].sum() == pytest.approx(math.log(score / (1 - score)), abs=1e-4)
     assert explained.filter(field="title")["value_a"].item() == FILMS.left["title"][a]
     assert matcher.report.fields["share"].sum() == pytest.approx(1)
+    assert set(matcher.report.fields["field"]) == set(FILMS.fields)
     assert "character 3-grams" in str(matcher.report)
 
 
@@ -201,7 +206,8 @@ def test_a_saved_model_scores_the_same_pairs_and_a_small_new_batch(tmp_path):
     again = ss.Matcher(FILMS.left[:360], FILMS.right, model=path)
     again.save(copy := tmp_path / "copy.safetensors")
     assert copy.read_bytes() == path.read_bytes()
-    assert ss.evaluate(again.matches(), matcher.matches()).f1 > 0.98
+    for pair in FILMS.gold.filter(pl.col("id_a") < 360).head(3).rows():
+        assert own_evidence(again, *pair) == pytest.approx(own_evidence(matcher, *pair))
     batch = ss.Matcher(FILMS.left[360:], FILMS.right, model=path)
     assert ss.evaluate(batch.matches(), FILMS.gold.filter(pl.col("id_a") >= 360)).f1 > 0.92
 
@@ -217,3 +223,14 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ss.StorageError, match=message):
             matcher_of(model=path)
+
+
+def test_the_stored_model_of_version_1_scores_as_it_did():
+    """Its weights are of use only while each signal means what it meant."""
+    shared = {"about": ["A kettle of brushed steel, KT-17, that boils 1.7 litres. " * 3], "emb": [[3.0, 4.0]]}
+    left = pl.DataFrame({"title": ["Acme kettle KT-17"], "price": [39.5], "since": ["2020-05-01"], **shared})
+    right = left.with_columns(
+        title=pl.lit("Stählern kettle KT17"), price=41, since=pl.lit("2020-05-03"), emb=[4.0, 3.0]
+    )
+    stored = ss.Matcher(left, right, model=Path(__file__).parents[1] / "samples" / "matcher-v1.safetensors")
+    assert own_evidence(stored, 0, 0) == pytest.approx(5.363, abs=0.005)

@@ -1,6 +1,7 @@
 """One set of defaults on records of many shapes and types."""
 
-from datetime import date
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
@@ -52,6 +53,48 @@ def test_one_answer_settles_the_pairs_between_two_groups():
     for label in (True, False):
         matcher.learn(pl.DataFrame({"id_a": [1000], "id_b": [2000], "label": [label]}))
         assert len(matcher.matches().filter(between)) == 16 * label
+
+
+@pytest.mark.parametrize("short", ["brand", "title"])
+def test_long_text_identifies_records_whose_short_text_is_common_or_missing(short):
+    task = two_tables(products, 300, shared=1)
+    filler = " with free delivery to your door and a warranty of two years" * 3
+    change = {
+        "text": pl.col("title") + filler,
+        "title": pl.when(pl.col("id") % 3 > 0).then("title"),
+        "brand": pl.lit("Acme"),
+    }
+    task = task._replace(left=task.left.with_columns(**change), right=task.right.with_columns(**change))
+    found = matcher_of(task, on=[short, "text"]).pairs()
+    assert ss.evaluate(found, task.gold).recall > 0.97
+    assert ss.evaluate(found.filter("label"), task.gold).f1 > 0.8
+
+
+def test_numbers_alone_that_are_close_but_never_equal():
+    rng = np.random.default_rng(0)
+    things = rng.lognormal(size=(1500, 5))
+    left, right = (pl.DataFrame(things * rng.normal(1, 0.01, things.shape)) for _ in range(2))
+    matches = ss.Matcher(left[:1000], right[500:], on=left.columns, relation="1:1").matches()
+    assert ss.evaluate(matches, pl.DataFrame({"id_a": range(500, 1000), "id_b": range(500)})).f1 > 0.9
+
+
+def test_columns_of_every_type_and_with_no_value():
+    columns = {
+        "name": ["red kettle", "blue sofa"],
+        "emb": [[1.0, 0.0], [0.0, 1.0]],
+        "time": [time(9), time(17)],
+        "moment": [datetime(2020, 1, 1, 9, tzinfo=UTC), datetime(2021, 1, 1, tzinfo=UTC)],
+        "length": [timedelta(1), timedelta(minutes=3)],
+        "money": [Decimal("1.50"), Decimal("70")],
+        "huge": [1e308, -float("inf")],
+        "^a.*$": pl.Series(["x", "y"], dtype=pl.Enum(["x", "y"])),
+    }
+    table = pl.DataFrame(columns)
+    for other in (table, pl.DataFrame({name: [None, None] for name in columns} | {"name": columns["name"]})):
+        matcher = ss.Matcher(table, other, on=list(columns))
+        assert sorted(matcher.matches().select("id_a", "id_b").rows()) == [(0, 0), (1, 1)]
+        assert matcher.explain(0, 1)["evidence"].is_finite().all()
+        assert len(matcher.ask(9)) == 4
 
 
 def test_vectors_alone_with_several_columns_and_missing_rows():
@@ -131,11 +174,14 @@ def test_the_smallest_tables(left, right, matches, tmp_path):
         ({"on": "nested"}, "should hold text, numbers, dates or vectors"),
         ({"left_on": "emb"}, "only with vectors"),
         ({"left_on": ["x", "emb"]}, "as many `on` columns"),
+        ({"left_on": "emb", "right_on": "wide"}, "vectors in 'emb'.* one width"),
+        ({"left_by": "x", "right_by": "size"}, "column 'x' is String but the right column 'size'"),
         ({"id": "x"}, "'a' again at row 1"),
         ({"relation": "one"}, "relation must be one of"),
     ],
 )
 def test_mistakes_are_named(options, message):
     table = pl.DataFrame({"x": ["a", "a"], "emb": [[1.0], [2.0]], "nested": [{"y": 1}] * 2})
+    table = table.with_columns(wide=[1.0, 2.0], size=1)
     with pytest.raises(ss.SimsearchError, match=message):
-        ss.Matcher(table, table, **{"on": "x"} | options)
+        ss.Matcher(table, table, **({} if "right_on" in options else {"on": "x"}) | options)

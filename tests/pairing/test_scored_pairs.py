@@ -148,3 +148,19 @@ def test_ranking_measures_follow_their_definitions(k):
     assert (result.recall_at[1], result.recall_at[depth], result.mrr, result.ndcg) == pytest.approx(
         np.mean(expected, 0)
     )
+
+
+def test_ndcg_and_mrr_agree_with_scikit_learn():
+    metrics = pytest.importorskip("sklearn.metrics")
+    rng = np.random.default_rng(1)
+    scores, true = rng.random((40, 15)), rng.random((40, 15)) < 0.2
+    true[:, 0] = True
+    a, b = np.indices(scores.shape).reshape(2, -1)
+    found = pl.DataFrame({"id_a": a, "id_b": b, "rank": (-scores).argsort().argsort().ravel() + 1})
+    assert ss.evaluate(found, found.filter(true.ravel()), k=5).ndcg == pytest.approx(
+        metrics.ndcg_score(true, scores, k=5)
+    )
+    first = np.tile(np.arange(15) == 0, (40, 1))  # with one true partner each, the mean average precision is the MRR
+    assert ss.evaluate(found, found.filter(id_b=0)).mrr == pytest.approx(
+        metrics.label_ranking_average_precision_score(first, scores)
+    )

@@ -1,6 +1,6 @@
 """Which pairs are worth scoring: each record's nearest neighbours, by its text and by each vector column."""
 
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -8,7 +8,11 @@ import polars as pl
 from simsearch.kernels.jit import Array
 from simsearch.pairing.join import join
 
+# A light search goes half as deep, and from the smaller table only. A deep one goes further where neighbours crowd.
+Effort = Literal["light", "usual", "deep"]
+
 MOST_DEPTH, LARGE_DEPTH = 10, 5  # neighbours for each record of a small table, and of a large one
+_SEARCH_MEMORY = "512MB"
 _SMALL_SEARCH = 25_000  # pairs
 # A record whose last neighbour is still this close may have many matches, and is searched again, deeper.
 _CROWDED_COSINE, _DEEPER = 0.3, 4
@@ -20,14 +24,14 @@ class Side(NamedTuple):
 
     first_row: int
     vectors: pl.Series
-    searchable: Array | None  # None for all rows
+    searchable: Array  # which rows have a vector
     keys: list[pl.Series]
     single: bool  # a record has at most one partner
 
     def frame(self) -> pl.DataFrame:
         rows = np.arange(len(self.vectors)) + self.first_row
         frame = pl.DataFrame({"row": rows, "vector": self.vectors, **{str(n): key for n, key in enumerate(self.keys)}})
-        return frame if self.searchable is None or self.searchable.all() else frame.filter(self.searchable)
+        return frame if self.searchable.all() else frame.filter(self.searchable)
 
 
 class Found(NamedTuple):
@@ -36,18 +40,20 @@ class Found(NamedTuple):
     note: str
 
 
-def _neighbours(ours: Side, theirs: Side, recall: float, deepen: bool) -> Found:
+def _neighbours(ours: Side, theirs: Side, recall: float, effort: Effort) -> Found:
     queries, corpus, itself = ours.frame(), theirs.frame(), int(ours is theirs)
     by = [str(number) for number in range(len(ours.keys))]
 
     def nearest(queries: pl.DataFrame, depth: int) -> pl.DataFrame:
-        hits = join(queries, corpus, "vector", k=depth + itself, by=by, recall=recall, max_pairs=None)
+        hits = join(
+            queries, corpus, "vector", k=depth + itself, by=by, recall=recall, max_pairs=None, memory=_SEARCH_MEMORY
+        )
         return cast(pl.DataFrame, hits.select("row", "row_right", "score", pl.col("rank").cast(pl.Int64) - itself))
 
     wanted = max(_SMALL_SEARCH, LARGE_DEPTH * min(len(queries), len(corpus)))
-    first_depth = depth = min(MOST_DEPTH, max(1, wanted // max(1, len(queries))))
+    first_depth = depth = max(1, min(MOST_DEPTH, wanted // max(1, len(queries))) // (2 if effort == "light" else 1))
     parts, cut_short = [nearest(queries, depth)], ""
-    while deepen and not ours.single and LARGE_DEPTH <= depth < len(corpus):
+    while effort == "deep" and not ours.single and LARGE_DEPTH <= depth < len(corpus):
         crowded = parts[-1].filter(pl.col("rank") == depth, pl.col("score") >= _CROWDED_COSINE)["row"]
         if crowded.is_empty():
             break
@@ -62,11 +68,13 @@ def _neighbours(ours: Side, theirs: Side, recall: float, deepen: bool) -> Found:
     return Found(np.minimum(rows, others), np.maximum(rows, others), note)
 
 
-def search(sides: list[Side], recall: float, deepen: bool) -> Found:
+def search(sides: list[Side], recall: float, effort: Effort) -> Found:
     """Return the pairs that either side finds, with repeats."""
     if len(sides) == 1:
-        a, b, note = _neighbours(sides[0], sides[0], recall, deepen)
+        a, b, note = _neighbours(sides[0], sides[0], recall, effort)
         return Found(a[a != b], b[a != b], f"each record's {note}")
-    forth, back = _neighbours(sides[0], sides[1], recall, deepen), _neighbours(sides[1], sides[0], recall, deepen)
-    note = f"each left record's {forth.note} and each right record's {back.note}"
-    return Found(np.concatenate([forth.a, back.a]), np.concatenate([forth.b, back.b]), note)
+    order = sorted((0, 1), key=lambda side: len(sides[side].vectors))[:1] if effort == "light" else [0, 1]
+    found = {("left", "right")[side]: _neighbours(sides[side], sides[1 - side], recall, effort) for side in order}
+    a, b, _ = zip(*found.values(), strict=True)
+    note = " and ".join(f"each {name} record's {each.note}" for name, each in found.items())
+    return Found(np.concatenate(a), np.concatenate(b), note)

@@ -25,7 +25,9 @@ Statistics = dict[str, Array]  # what a field has counted in its tables, which a
 LONG_TEXT_BYTES = 150  # on average; such a field is prose, in which character n-grams are noise
 MOST_CHARACTERS = 2000  # of a cell that are compared
 _PARSED_SHARE = 0.9  # of a text column's cells that must read as numbers or dates
+_DISTINCT_SHARE = 0.3
 _QUANTILES = 1024
+_OCTAVES = 5
 _VECTOR_BYTES_AT_ONCE = 8 << 20
 _BENT = ("grams", "runs", "code grams contained", "words contained")
 _TOKEN_KINDS = {
@@ -88,14 +90,14 @@ def _spelled(kind: Kind, column: pl.Series) -> pl.Series:
     return as_text(numbers).zip_with((numbers.abs() < 2**53).fill_null(False), cells)
 
 
-def _kind_of(column: pl.Series) -> Kind | None:
+def _kind_of(name: str, column: pl.Series) -> Kind | None:
     """Return None for a column with no value, which fits any kind."""
     dtype = column.dtype
     if is_vectors(column):
         return "vector"
     inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
     if inner.is_nested() or inner in (pl.Object, pl.Binary):
-        raise SchemaError(f"column {column.name!r} should hold text, numbers, dates or vectors; found {dtype}")
+        raise SchemaError(f"field {name!r} should hold text, numbers, dates or vectors; found {dtype}")
     filled = column.drop_nulls()
     sample = as_text(filled.gather_every(1 + len(filled) // 2000)).drop_nulls()
     if sample.is_empty():
@@ -109,15 +111,27 @@ def _kind_of(column: pl.Series) -> Kind | None:
     return "long text" if sample.str.len_bytes().sum() > LONG_TEXT_BYTES * len(sample) else "text"
 
 
-def kind_of(columns: list[pl.Series]) -> Kind:
+def _common_kind(name: str, columns: list[pl.Series]) -> Kind:
     """Return the kind that suits the field's column in each table."""
-    kinds = {kind for kind in map(_kind_of, columns) if kind is not None}
+    kinds = {kind for column in columns if (kind := _kind_of(name, column))}
     if len(kinds) == 1:
         return kinds.pop()
     if "vector" in kinds:
-        found = " and ".join(f"{column.name!r} is {column.dtype}" for column in columns)
-        raise SchemaError(f"vectors can be compared only with vectors; {found}")
+        raise SchemaError(
+            f"vectors can be compared only with vectors; {name!r} is {columns[0].dtype} and {columns[1].dtype}"
+        )
     return "long text" if "long text" in kinds else "text"
+
+
+def kinds_of(fields: Mapping[str, list[pl.Series]]) -> dict[str, Kind]:
+    """Return each field's kind. Long text counts as short if no short text tells the records apart."""
+    kinds = {name: _common_kind(name, columns) for name, columns in fields.items()}
+    if "long text" not in kinds.values():
+        return kinds
+    short = pl.DataFrame([as_text(fields[name][0]) for name in kinds if kinds[name] == "text"])
+    if short.width and short.n_unique() >= _DISTINCT_SHARE * len(short):
+        return kinds
+    return {name: "text" if kind == "long text" else kind for name, kind in kinds.items()}
 
 
 def _where(present: Array, signals: Signals) -> Signals:
@@ -177,8 +191,14 @@ class NumberField:
             quantiles = ordered[:: 1 + len(ordered) // _QUANTILES].copy()
         self._below, self._up_to = (np.searchsorted(quantiles, self._values, side) for side in ("left", "right"))
         self._count = len(quantiles) + 16  # as if a tiny table had more values elsewhere
-        self._spelling = Tokens(words_of(pl.concat(_spelled(kind, each) for each in columns)), tokens.GRAMS)
+        self.spelling = Tokens(words_of(pl.concat(_spelled(kind, each) for each in columns)), tokens.GRAMS)
         self.statistics = {"quantiles": quantiles}
+
+    def waves(self) -> Array:
+        """Return a short vector for each row, whose cosine with another falls as their ranks move apart."""
+        ranks = (self._below + self._up_to) / (2 * self._count)
+        angles = np.pi * ranks[:, None] * 2.0 ** np.arange(_OCTAVES)
+        return np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32) * self._present[:, None]
 
     def compare(self, a: Array, b: Array) -> Signals:
         x, y = self._values[a], self._values[b]
@@ -187,10 +207,10 @@ class NumberField:
         present = self._present[a] & self._present[b]
         similarities = {
             "equal": x == y,
-            "near": np.log(self._count / (between + 1)) / np.log(_QUANTILES),
+            "near": np.log(self._count / (between + 1)) / np.log(self._count),
             "rank": 1 - between / self._count,
             "ratio": 1 - np.minimum(1, np.abs(x / 2 - y / 2) / np.maximum(larger / 2, 1e-300)),
-            "digits": self._spelling.compare(a, b).cosine,
+            "digits": self.spelling.compare(a, b).cosine,
         }
         signals = _where(present, similarities)
         return signals | _bends(signals, ["ratio"]) | {"missing": ~present}
@@ -226,18 +246,20 @@ def make_field(kind: Kind, columns: list[pl.Series], earlier: Mapping[str, Array
     )
 
 
-def whole_record(fields: list[tuple[Kind, list[pl.Series]]], earlier: Mapping[str, Array]) -> TextField | None:
-    """Return the short fields as one text, in which a value is found even if it was typed in the wrong field."""
+def short_fields(fields: Mapping[str, list[pl.Series]], kinds: Mapping[str, Kind]) -> list[str]:
+    """Return the fields that make up the whole record: those that equal records spell alike."""
 
-    def is_spelled_alike(kind: Kind, columns: list[pl.Series]) -> bool:
-        return kind in ("text", "date") or (kind == "number" and all((_as_numbers(c) % 1 == 0).all() for c in columns))
+    def is_spelled_alike(name: str) -> bool:
+        if kinds[name] == "number":
+            return all((_as_numbers(column) % 1 == 0).all() for column in fields[name])
+        return kinds[name] in ("text", "date")
 
-    chosen = [field for field in fields if is_spelled_alike(*field)]
-    if not any(kind == "text" for kind, _ in fields):
-        chosen = [field for field in fields if field[0] != "vector"]
-    if not chosen:
-        return None
-    texts = (pl.concat(_spelled(kind, column) for column in columns) for kind, columns in chosen)
+    return list(filter(is_spelled_alike, fields))
+
+
+def whole_record(fields: list[tuple[Kind, list[pl.Series]]], earlier: Mapping[str, Array]) -> TextField:
+    """Return these fields as one text, in which a value is found even if it was typed in the wrong field."""
+    texts = (pl.concat(_spelled(kind, column) for column in columns) for kind, columns in fields)
     cells = pl.DataFrame({str(place): text for place, text in enumerate(texts)})
     joined = cells.select(pl.concat_str(pl.all(), separator=" ", ignore_nulls=True)).to_series()
     return TextField(joined, tuple(_TOKEN_KINDS), earlier)

@@ -15,14 +15,16 @@ from simsearch.labeling.matching.answers import AUDIT, SPELLINGS, TEACH, YES, An
 from simsearch.labeling.matching.audit import CONFIDENCE
 from simsearch.labeling.matching.comparison import Comparison
 from simsearch.labeling.matching.fields import as_text
+from simsearch.labeling.matching.model import SIGNAL_STEP
 from simsearch.labeling.matching.outcome import Outcome, missing_from
 from simsearch.labeling.matching.records import Records
-from simsearch.labeling.matching.report import MatchReport, by_field, make_report, typical_signals
+from simsearch.labeling.matching.report import MatchReport, evidence_by_field, make_report, typical_signals
 from simsearch.labeling.matching.rivals import Graph
 from simsearch.labeling.matching.settings import Features, choose_settings, name_features
 from simsearch.labeling.matching.start import first_belief
 from simsearch.options import finite_number, whole_number
 from simsearch.pairing.assign import Relation, single_sides
+from simsearch.parallel import serial_blas
 from simsearch.tables.blocks import Columns
 from simsearch.tables.inputs import TableLike, open_source
 from simsearch.tables.store import PathLike
@@ -97,7 +99,8 @@ class Matcher:
         self._signals = comparison.signals(comparison.a, comparison.b)
         if saved is not None and saved.signals != comparison.names:
             raise StorageError(f"{model} compares its fields in other ways than this simsearch does")
-        self._prior = saved.belief if saved else first_belief(self._graph, self._signals, comparison.names)
+        with serial_blas():  # more threads only slow such small matrices down, and would change the sums
+            self._prior = saved.belief if saved else first_belief(self._graph, self._signals, comparison.names)
         self._lock, self._drawn_keys = threading.Lock(), set[int]()
         self._outcome = self._outcome_of(Answers())
 
@@ -108,7 +111,8 @@ class Matcher:
             places, (a, b) = np.searchsorted(keys, others), np.divmod(others, graph.rows)
             signals = np.insert(signals, places, self._comparison.signals(a, b), axis=1)
             graph = graph._replace(a=np.insert(graph.a, places, a), b=np.insert(graph.b, places, b))
-        return Outcome(self._prior, graph, signals, answers, self._seed)
+        with serial_blas():
+            return Outcome(self._prior, graph, signals, answers, self._seed)
 
     def _scored(self, outcome: Outcome, places: Array) -> pl.DataFrame:
         ids = self._records.named(outcome.a[places], outcome.b[places])
@@ -264,12 +268,14 @@ class Matcher:
         Examples:
             >>> names = pl.DataFrame({"name": ["Ada Lovelace", "Alan Turing", "Lovelace, Ada", "Grace Hopper"]})
             >>> Matcher(names, on="name").explain(0, 2)["field"].to_list()
-            ['(whole record)', 'name', '(rival pairs)', '(baseline)']
+            ['name', '(rival pairs)', '(baseline)']
         """
         outcome, records = self._outcome, self._records
         a, b = records.find(pl.Series("id_a", [id_a]), pl.Series("id_b", [id_b]), np.ones(1, bool))
-        weights, middle = outcome.belief.weights, np.mean(typical_signals(outcome), axis=0)
-        evidence = by_field(self._comparison, weights[:-3] * (self._comparison.signals(a, b)[:, 0] - middle))
+        weights, (high, low) = outcome.belief.weights, typical_signals(outcome)
+        middle = (high + low) / 2
+        signals = self._comparison.signals(a, b)[:, 0] * SIGNAL_STEP
+        evidence = evidence_by_field(self._comparison, weights[:-3], signals, middle, high - low)
         is_pair = ((outcome.a == a) & (outcome.b == b))[: outcome.scored_count]
         evidence["(rival pairs)"] = float(outcome.rivals[is_pair].sum())
         evidence["(baseline)"] = float(weights[-3] + weights[:-3] @ middle)

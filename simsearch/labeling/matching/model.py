@@ -7,8 +7,9 @@ import numpy as np
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching.rivals import Graph, copy_handicaps, rivalry
 
+SIGNAL_STEP = 2.0**-12  # signals are kept as int16, since they take most of the memory
 _MOST_STEPS, _SETTLED = 30, 1e-3
-_YES_COUNTS = 1.35  # F1 is best when a pair is taken a little below even odds
+_YES_COUNTS = 1.8  # times as much as a no, since F1 is best when pairs are taken somewhat below even odds
 _ROUNDS = 2  # the weights and the rivals depend on each other
 _CERTAIN = 15.0  # the evidence of an answered pair, as its rivals see it
 
@@ -33,7 +34,7 @@ class Scored(NamedTuple):
 
 def weighted(weights: Array, signals: Array) -> Array:
     """Add up each pair's signals. Unlike BLAS, this gives sums that do not depend on the number of threads."""
-    return np.einsum("s,sp->p", weights.astype(np.float32), signals).astype(np.float64)  # type: ignore[no-any-return]
+    return np.einsum("s,sp->p", (weights * SIGNAL_STEP).astype(np.float32), signals).astype(np.float64)  # type: ignore[no-any-return]
 
 
 def chance(log_odds: Array) -> Array:
@@ -62,7 +63,7 @@ def regress(inputs: Array, targets: Array, counts: Array, mean: Array, precision
 
 def teach(prior: Belief, graph: Graph, signals: Array, taught: Array, is_match: Array) -> Scored:
     """Update a belief with the answers about the pairs `taught`, and score every pair."""
-    belief, own = prior, signals[:, taught].T
+    belief, own = prior, signals[:, taught].T * SIGNAL_STEP
     for _ in range(_ROUNDS if len(taught) else 0):
         rivals = rivalry(graph, belief.evidence(signals), prior.single)[:, taught].T
         inputs = np.column_stack([own, np.ones(len(taught)), rivals])

@@ -33,11 +33,11 @@ class Saved(NamedTuple):
 
 
 def write(path: PathLike, saved: Saved) -> None:
-    kinds, statistics, feature_scales = saved.learned
+    kinds, whole_record, statistics, feature_scales = saved.learned
     tensors = {"weights": saved.belief.weights, "precision": saved.belief.precision}
     tensors |= {f"{name}/{field}": values for field, found in statistics.items() for name, values in found.items()}
     tensors = {name: values.copy(order="C") for name, values in tensors.items()}
-    model = saved.settings._asdict() | {"kinds": kinds, "features": feature_scales}
+    model = saved.settings._asdict() | {"kinds": kinds, "whole_record": whole_record, "features": feature_scales}
     model |= {"signals": saved.signals, "single": saved.belief.single}
     header = {"version": VERSION, "model": model, "checksum": checksum(tensors, model)}
     with replacing(path) as aside:
@@ -64,5 +64,5 @@ def read(path: PathLike) -> Saved:
         name, field = key.split("/", 1)
         statistics.setdefault(field, {})[name] = values
     settings = Settings(*(model[name] for name in Settings._fields))
-    learned = Learned(model["kinds"], statistics, model["features"])
+    learned = Learned(model["kinds"], model["whole_record"], statistics, model["features"])
     return Saved(settings, learned, [Signal(*signal) for signal in model["signals"]], belief)

@@ -7,9 +7,9 @@ import polars as pl
 
 from simsearch.errors import DataError, SchemaError
 from simsearch.kernels.jit import Array
-from simsearch.labeling.matching.fields import Kind, is_vectors, kind_of
+from simsearch.labeling.matching.fields import is_vectors
 from simsearch.tables.cells import as_type
-from simsearch.tables.keys import as_stored, check_ids
+from simsearch.tables.keys import as_stored, check_ids, common_type
 from simsearch.tables.source import Source
 
 SUFFIXES = ("_a", "_b")
@@ -53,13 +53,12 @@ class Records:
             for table, id in zip(tables, ids, strict=True)
         ]
         self.keys = [[table[key] for key in keys] for table, keys in zip(tables, by, strict=True)]
-        self.fields = {
-            field: list(map(pl.DataFrame.get_column, tables, names))
+        for ours, theirs in zip(self.keys[0], self.keys[-1], strict=True):
+            common_type(f"the left column {ours.name!r}", ours.dtype, f"the right column {theirs.name!r}", theirs.dtype)
+        self.fields = {  # the columns lose their names, since Polars takes some names for patterns
+            field: [table[name].alias("") for table, name in zip(tables, names, strict=True)]
             for field, *names in zip(field_names, *on, strict=True)
         }
-
-    def kinds(self) -> dict[str, Kind]:
-        return {name: kind_of(columns) for name, columns in self.fields.items()}
 
     def split(self, values: Array) -> list[Array]:
         """Cut an array with an entry for each record into one for each table."""

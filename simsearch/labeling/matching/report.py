@@ -9,10 +9,12 @@ import polars as pl
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching.answers import NO, UNSURE, YES
 from simsearch.labeling.matching.audit import CONFIDENCE
-from simsearch.labeling.matching.comparison import Comparison
+from simsearch.labeling.matching.comparison import WHOLE_RECORD, Comparison
+from simsearch.labeling.matching.model import SIGNAL_STEP
 from simsearch.labeling.matching.outcome import Outcome
 
-_ROLES = ((0.3, "counts most"), (0.1, "counts a good deal"), (0.02, "counts a little"), (0.0, "makes no difference"))
+_LEAST_SPREAD = 0.01
+_ROLES = ((0.3, "counts most"), (0.1, "counts a good deal"), (0.02, "counts a little"), (0.0, "hardly counts"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,22 +73,35 @@ def typical_signals(outcome: Outcome) -> tuple[Array, Array]:
     high, low = (
         outcome.signals[:, each].sum(axis=1, dtype=float) / max(1, len(each)) for each in (matches, near_misses)
     )
-    return high, low
+    return high * SIGNAL_STEP, low * SIGNAL_STEP
 
 
-def by_field(comparison: Comparison, values: Array) -> dict[str, float]:
-    """Add up a value for each signal by field."""
-    totals: dict[str, float] = {}
-    for signal, value in zip(comparison.names, values.tolist(), strict=True):
-        totals[signal.field] = totals.get(signal.field, 0.0) + value
-    return totals
+def evidence_by_field(
+    comparison: Comparison, weights: Array, signals: Array, usual: Array, spread: Array
+) -> dict[str, float]:
+    """Add up, by field, the evidence in how `signals` differ from `usual` ones.
+
+    That of the whole record goes to its fields: first by how alike each is, and the rest by how much text each has.
+    `spread` is how the matches' signals differ from the near misses'.
+    """
+    offsets = signals - usual
+    fields = np.array([signal.field for signal in comparison.names])
+    evidence, is_whole, parts = weights * offsets, fields == WHOLE_RECORD, comparison.parts_of_whole()
+    if (present := parts * (signals != 0)).any() or (present := parts).any():
+        whole, credits = evidence[is_whole].sum(), np.zeros(len(parts))
+        if (telling := parts * (spread > 0)) @ spread > _LEAST_SPREAD:
+            credits = telling * offsets * (weights @ (spread * is_whole)) / (telling @ spread)
+        evidence += credits + (whole - credits.sum()) * present / present.sum()
+        evidence, fields = evidence[~is_whole], fields[~is_whole]
+    return {name: float(evidence[fields == name].sum()) for name in dict.fromkeys(fields.tolist())}
 
 
 def make_report(comparison: Comparison, outcome: Outcome) -> MatchReport:
     high, low = typical_signals(outcome)
-    gains = by_field(comparison, outcome.belief.weights[:-3] * (high - low))
+    gains = evidence_by_field(comparison, outcome.belief.weights[:-3], high, low, high - low)
     total = sum(max(0.0, gain) for gain in gains.values()) or 1.0
-    rows = [(name, comparison.kind(name), max(0.0, gain) / total) for name, gain in gains.items()]
+    kinds = {WHOLE_RECORD: "text", **comparison.learned.kinds}
+    rows = [(name, kinds.get(name, "feature"), max(0.0, gain) / total) for name, gain in gains.items()]
     fields = pl.DataFrame(rows, ["field", "kind", "share"], orient="row")
     audit, matches = outcome.audit, len(outcome.matches)
     yes, no, unsure = (int((outcome.answers.verdicts == verdict).sum()) for verdict in (YES, NO, UNSURE))

@@ -11,7 +11,7 @@ import polars as pl
 
 from simsearch.kernels.jit import Array
 from simsearch.labeling.matching.comparison import WHOLE_RECORD, Signal
-from simsearch.labeling.matching.model import Belief, chance, regress, weighted
+from simsearch.labeling.matching.model import SIGNAL_STEP, Belief, chance, regress, weighted
 from simsearch.labeling.matching.rivals import Graph, best_of_each_row, rivalry
 
 # Before any data, log-odds follow a plain mean of similarities, which runs from -0.5 to 0.5.
@@ -21,17 +21,18 @@ _PLAIN_SLOPE, _PLAIN_INTERCEPT = 12.0, -1.0
 _INTERCEPT_RIDGE = 0.25  # that of the other weights is 1
 
 _FEW_ROWS = 10  # with as few records as this, what they show counts no more than the plain mean
-_ROUNDS = 5
+_PARTNER_ROUNDS, _GROUP_ROUNDS = 5, 3
 _MOST_STAND_INS = 200  # all the stand-ins for matches together count as this many answers
+_MOST_FITTED_PAIRS = 10_000
 _CLEAR = 0.62  # the first of them lie this far from a typical pair to the clearest ones
 _SHARPENING = 1.3  # undoes the ridge's shrinking
-_NEARLY, _SELDOM = 0.7, 0.35
-_USUAL_BOUNDARY, _USUAL_SHARE = -0.14, 0.8  # a guess at the plain score that divides large groups, and its most say
+_NEARLY, _SELDOM = 0.7, 0.35  # a share of the best pair's lead, and a share of the records
+_USUAL_BOUNDARY, _USUAL_SHARE = -0.12, 0.8  # a guess at the plain score that divides large groups, and its most say
 _LARGE_GROUP = 10
 _CUT_SOFTNESS = 0.4
 
 # How far answers may move each weight, as standard deviations.
-_SPREAD, _INTERCEPT_SPREAD, _LIMITED_SPREAD, _UNLIMITED_SPREAD = 1.2, 2.0, 0.15, 0.3
+_SPREAD, _INTERCEPT_SPREAD, _RIVAL_SPREAD = 1.0, 2.0, 0.3
 
 
 class _Lists(NamedTuple):
@@ -102,9 +103,9 @@ def _fit(graph: Graph, signals: Array, lists: _Lists, cuts: _Cuts, chances: Arra
     is_next = lists.rank == cuts.rank[lists.row] + 1
     counts = matches + np.bincount(lists.pair[is_next], matched[lists.row[is_next]], len(a)) / 2
     used = np.flatnonzero(counts > 0.01)
-    used = used[:: 1 + len(used) // (100 * _MOST_STAND_INS)]
+    used = used[:: 1 + len(used) // _MOST_FITTED_PAIRS]
     matches, counts = matches[used], counts[used]
-    inputs = np.column_stack([signals[:, used].T, np.ones(len(used))])
+    inputs = np.column_stack([signals[:, used].T * SIGNAL_STEP, np.ones(len(used))])
     ridge = np.diag([*np.ones(len(signals)), _INTERCEPT_RIDGE])
     weights, _ = regress(inputs, matches / counts, counts / max(1, matches.sum() / _MOST_STAND_INS), mean, ridge)
     return _Fit(weights, (inputs.T * counts) @ inputs / max(counts.sum(), _MOST_STAND_INS / 10))
@@ -132,7 +133,7 @@ def _fit_partners(graph: Graph, signals: Array, plain: Array, mean: Array, singl
     clearest = np.sort(clarity[np.unique(lists.pair[lists.rank == 0])])[::-1]
     least = _CLEAR * clearest[min(len(clearest) // 8, 20)] + (1 - _CLEAR) * np.median(plain)
     chances = (clarity >= least) * chance(_PLAIN_SLOPE * (plain - _USUAL_BOUNDARY))
-    for _ in range(_ROUNDS):
+    for _ in range(_PARTNER_ROUNDS):
         weights, moments = _fit(graph, signals, lists, cuts, chances, mean)
         log_ratios = weighted(weights[:-1], signals) + weights[-1]
         weights[-1] += (shift := _odds_of_any_match(graph, log_ratios))
@@ -155,7 +156,7 @@ def _fit_groups(graph: Graph, signals: Array, plain: Array, mean: Array) -> _Fit
     valley += (_USUAL_BOUNDARY - valley) * _USUAL_SHARE * partners / (partners + _LARGE_GROUP)
     log_odds = _PLAIN_SLOPE * (plain - valley)
     others = int((log_odds < 0).sum())
-    for _ in range(_ROUNDS):
+    for _ in range(_GROUP_ROUNDS):
         lists = _lists(graph, chance(_CUT_SOFTNESS * log_odds))  # a drop counts most near the boundary
         weights, moments = _fit(graph, signals, lists, _cuts(graph, lists, (False, False)), chance(log_odds), mean)
         log_odds = weighted(weights[:-1], signals) + weights[-1]
@@ -178,7 +179,8 @@ def first_belief(graph: Graph, signals: Array, names: list[Signal]) -> Belief:
         )
         trust = graph.rows / (graph.rows + _FEW_ROWS)
         fit = fit._replace(weights=trust * fit.weights + (1 - trust) * mean)
-    rival_spreads = np.where(graph.limited, _LIMITED_SPREAD, _UNLIMITED_SPREAD)
-    precision = np.diag(np.array([*np.full(len(names), _SPREAD), _INTERCEPT_SPREAD, *rival_spreads]) ** -2)
+    precision = np.diag(
+        np.array([*np.full(len(names), _SPREAD), _INTERCEPT_SPREAD, _RIVAL_SPREAD, _RIVAL_SPREAD]) ** -2
+    )
     precision[:-2, :-2] += fit.moments  # answers near the boundary should not swing the scores of the clear pairs
     return Belief(np.append(fit.weights, single), precision, single)

@@ -66,7 +66,8 @@ class Tokens:
             seen = np.zeros((size // 2, 3), np.uint32)
             distinct = find_tokens(*words, kind, self._tokens, self._starts, np.zeros(size, np.uint32), seen)
             size *= 8
-        self._tokens.resize(self._starts[-1], refcheck=False)
+        self.total = int(self._starts[-1])
+        self._tokens.resize(self.total, refcheck=False)
         self._hashes, counts = seen[: distinct + 1, :2].T.copy()
         rows = len(words.starts) - 1
         if earlier is not None:
@@ -75,6 +76,11 @@ class Tokens:
         self.counts = Counts(rows, self._hashes[1:], counts[1:])
         rarity = np.log((rows + _UNSEEN_ROWS) / np.maximum(counts, 1)) / np.log(rows + _UNSEEN_ROWS)
         self._weights = np.square(rarity, dtype=np.float32)
+
+    @property
+    def weight(self) -> float:
+        """The weights of all the rows' tokens together."""
+        return float(np.take(self._weights, self._tokens).sum())
 
     @property
     def has_any(self) -> Array:

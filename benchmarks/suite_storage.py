@@ -19,6 +19,8 @@ from benchmarks.suite_scaling import blends, stored
 
 MILLION, LARGE, CAP = 1_000_000, 5_000_000, 2_000_000_000
 QUERIES = 1_000
+# Arrow's own pool reserves 1 GB of addresses at the start, which the cap would count though nothing is stored there.
+SYSTEM_POOL = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 def queries():
@@ -165,8 +167,12 @@ def footprint(result):
     return f"{held}, heap grew {(status_bytes('RssAnon') - before) / 1e6:.0f} MB"
 
 
+def peak_memory(_index):
+    return f"the process peaked at {status_bytes('VmHWM') / 1e6:,.0f} MB, mapped pages included"
+
+
 def ours(name, prepare, answer=lambda result: None, once=False):
-    return Contender(name, prepare, answer, ours=True, once=once)
+    return Contender(name, prepare, answer, ours=True, once=once, env=SYSTEM_POOL)
 
 
 def written_by_faiss(path):
@@ -197,7 +203,7 @@ def cases():
         size = f"{rows:,} rows under a 2 GB cap"
         yield case(
             f"build from Parquet, {size}",
-            *(ours(name, partial(building, rows, recall), once=True) for name, recall in kinds.items()),
+            *(ours(name, partial(building, rows, recall), peak_memory, once=True) for name, recall in kinds.items()),
         )
         yield case(
             f"open and answer one query, cold, {size}", ours("recall 0.95", partial(first_answer, rows), once=True)

@@ -135,14 +135,13 @@ def serving(rows, *, cold, batch=False):
     cap_memory()
     if cold:
         drop_from_page_cache(folder)
-    before = status_bytes("RssAnon")
     index = ss.Index.load(folder, mmap=True)
     index.search(-vectors[0])  # reads and checks the codes
 
     def call():
         for query in [vectors] if batch else vectors:
             index.search(query)
-        return index, before
+        return index
 
     return call
 
@@ -161,10 +160,9 @@ def measuring(rows):
     return lambda: index.measure_recall(vectors)
 
 
-def footprint(result):
-    index, before = result
-    held = f"holds {index.nbytes / (4 * len(index) * index.width):.1%} of its vectors' size"
-    return f"{held}, heap grew {(status_bytes('RssAnon') - before) / 1e6:.0f} MB"
+def footprint(index):
+    share, heap = index.nbytes / (4 * len(index) * index.width), status_bytes("RssAnon")
+    return f"holds {share:.1%} of its vectors' size; the process's own memory is {heap / 1e6:.0f} MB"
 
 
 def peak_memory(_index):
@@ -201,10 +199,10 @@ def cases():
     )
     for rows in (MILLION, LARGE):
         size = f"{rows:,} rows under a 2 GB cap"
-        yield case(
-            f"build from Parquet, {size}",
-            *(ours(name, partial(building, rows, recall), peak_memory, once=True) for name, recall in kinds.items()),
-        )
+        for name, recall in kinds.items():
+            yield case(
+                f"build from Parquet, {name}, {size}", ours(name, partial(building, rows, recall), peak_memory, True)
+            )
         yield case(
             f"open and answer one query, cold, {size}", ours("recall 0.95", partial(first_answer, rows), once=True)
         )

@@ -6,6 +6,7 @@ the sample that chose them cost speed and never an answer. `kernels.quantise` ha
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,9 @@ from simsearch.search.rows import Rows
 
 WIDTHS = range(96, 4097)  # narrower rows have little to skip, and the axes of wider ones take too long to find
 _SHARES = (1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 5 / 12, 1 / 2)  # of the width, to which a query can read
-_SAMPLE_PER_DIMENSION, _SMALL_SAMPLE = 10, 96
+# The axes come from one row in so many, within limits that are rows for each dimension. Threads share its parts.
+_SAMPLE_STRIDE, _LEAST_SAMPLE, _MOST_SAMPLE, _SAMPLE_PARTS = 12, 8, 30, 8
+_SMALL_SAMPLE = 96
 _ROWS_PER_NEIGHBOUR = 2_000  # with fewer, the cut-offs stay too low
 _FIRST_MARGIN = 2.7  # in standard deviations of a query's scores
 
@@ -116,14 +119,23 @@ class Leading:
     def fit(cls, rows: Rows, order: Array, codes: Codes, count: int) -> "Leading":
         """Find the first `count` axes, and code the rows along them."""
         width = rows.width
-        sample, length = _directions(rows, order, codes.centre, _SAMPLE_PER_DIMENSION * width)
+        sampled = int(np.clip(len(order) // _SAMPLE_STRIDE, _LEAST_SAMPLE * width, _MOST_SAMPLE * width))
+
+        def moments(span: tuple[int, int]) -> tuple[Array, float]:
+            sample, length = _directions(rows, order[slice(*span)], codes.centre, sampled // _SAMPLE_PARTS)
+            return sample.T @ sample, length
+
+        parts = min(_SAMPLE_PARTS, len(order))
         with parallel.serial_blas():
-            variances, axes = np.linalg.eigh(sample.T @ sample)
+            sums, lengths = zip(
+                *parallel.run(moments, list(pairwise(np.arange(parts + 1) * len(order) // parts))), strict=True
+            )
+            variances, axes = np.linalg.eigh(sum(sums))
             axes = np.ascontiguousarray(axes[:, : -count - 1 : -1])
             skew = float(np.linalg.norm(axes.T.astype(np.float64) @ axes - np.eye(count)))
         # The axes lie within `skew` of orthonormal ones. Each coordinate is a float32 sum of `width` products.
         drift = skew + math.sqrt(count) * (width + 4) * 2.0**-24 * 1.01 * (1 + skew)
-        deviation = min(length, HUGE) * float(np.linalg.norm(variances)) / max(1, len(sample))
+        deviation = min(sorted(lengths)[parts // 2], HUGE) * float(np.linalg.norm(variances) / max(1, variances.sum()))
         leading = cls({"axes": axes, "drift": np.array([drift]), "deviation": np.array([deviation])}, codes.centre)
 
         def code_stretch(coded: Array, matrix: Array, panels: slice) -> None:

@@ -19,6 +19,7 @@ from simsearch.search.leading import Leading
 from simsearch.search.rows import Rows
 
 _PAIRS_AT_ONCE = 1 << 16
+_WAKING_NUMBERS = 3_000_000  # the calling thread takes this much more, since the others must first wake
 _MOST_CANDIDATES = 1 << 20
 
 
@@ -109,7 +110,9 @@ def on_all_threads(work: Work, screen: Screen) -> Iterator[Hits]:
         visits = work.visits.tolist()
         for visit in visits:
             first, size = visit[FIRST_SLOT], visit[STOP_SLOT] - visit[FIRST_SLOT]
-            visit[FIRST_SLOT], visit[STOP_SLOT] = first + size * number // count, first + size * (number + 1) // count
+            lead = min(size // 4, _WAKING_NUMBERS // work.queries.matrix.size)
+            start, stop = (lead + (size - lead) * edge // count if edge else 0 for edge in (number, number + 1))
+            visit[FIRST_SLOT], visit[STOP_SLOT] = first + start, first + stop
         return work._replace(visits=np.array(visits, np.int64).reshape(-1, 4))
 
     def go_on(batches: Iterator[Hits]) -> tuple[list[Hits], bool]:

@@ -16,9 +16,10 @@ TARGETS = {
 }
 PROPERTIES = [
     "tests/search/test_exact.py",
+    "tests/search/test_leading.py",
     "tests/index/test_recall.py",
     "-k",
-    "brute or rules or widest or odd_widths",
+    "brute or rules or every_depth or widest or odd_widths",
 ]
 
 

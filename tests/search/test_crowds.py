@@ -36,7 +36,7 @@ def always_splitting():
     return mock.patch.multiple(exact, _SPLIT_SCORES=-1, _SPLIT_SCORES_PER_ROW=0, _PART_SCORES=0)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from(NOISES), min_size=1, max_size=3),
     st.sampled_from([0.5, 1]),

@@ -231,8 +231,8 @@ class Index:
             exclude: An id per query, or the name of the queries' column of them. That row is left out of the query's
                 hits. None leaves nothing out.
             max_hits: A search that finds more is refused with `LimitError`, never cut short. None sets no limit.
-            engine: "auto" uses the int8 screen on x86 CPUs with AVX2, and FAISS's own search elsewhere. "int8" and
-                "faiss" force one. An exact answer is the same under each.
+            engine: "auto" uses the int8 screen on x86 CPUs with AVX2 and ARM CPUs with `sdot`, and FAISS's own search
+                elsewhere. "int8" and "faiss" force one. An exact answer is the same under each.
 
         Returns:
             `query` (its row number), `id`, `score` and `rank`, with the best score first and ties in row order.

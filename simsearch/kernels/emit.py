@@ -5,7 +5,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.np.arrayobj import populate_array
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -31,15 +30,6 @@ def splat(builder: Any, scalar: Any, count: int) -> Any:
 
 def shape(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return cgutils.unpack_tuple(builder, context.make_array(array_type)(context, builder, array).shape)
-
-
-def one_row(context: Any, builder: Any, matrix_type: Any, pointer: Any, width: Any) -> Any:
-    """Return the memory at a pointer as a matrix of one row."""
-    matrix = context.make_array(matrix_type)(context, builder)
-    size = INT64(context.get_abi_sizeof(context.get_data_type(matrix_type.dtype)))
-    data = builder.bitcast(pointer, matrix.data.type)
-    populate_array(matrix, data, [INT64(1), width], [builder.mul(width, size), size], size, None)
-    return matrix._getvalue()
 
 
 def address(context: Any, builder: Any, array_type: Any, array: Any, indices: Sequence[Any], extent: Any) -> Any:

@@ -13,6 +13,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
+from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 from simsearch.progress import progress
@@ -115,6 +116,15 @@ def instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
 def compile_target() -> tuple[str, str, str]:
     """Return LLVM's triple, CPU name and features for the code that Numba makes."""
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
+
+
+def one_row(context: Any, builder: Any, matrix_type: Any, pointer: Any, width: Any) -> Any:
+    """Return the memory at a pointer as a matrix of one row."""
+    matrix = context.make_array(matrix_type)(context, builder)
+    size = width.type(context.get_abi_sizeof(context.get_data_type(matrix_type.dtype)))
+    data = builder.bitcast(pointer, matrix.data.type)
+    populate_array(matrix, data, [width.type(1), width], [builder.mul(width, size), size], size, None)
+    return matrix._getvalue()
 
 
 def frozen(array: Array) -> Array:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from simsearch.kernels import emit, lanes
-from simsearch.kernels.jit import Array, frozen, instruction, kernel
+from simsearch.kernels.jit import Array, frozen, instruction, kernel, one_row
 from simsearch.kernels.lanes import LANES, LANES_TYPE
 
 # Under this width it is quicker to walk down the columns than along each row.
@@ -86,7 +86,7 @@ def row_of(typing: Any, operand: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         rows = _Rows(context, builder, operand, arguments[0])
         pointer = rows.address(arguments[1], emit.INT64(0), rows.width)
-        return emit.one_row(context, builder, matrix_type, pointer, rows.width)
+        return one_row(context, builder, matrix_type, pointer, rows.width)
 
     return (matrix_type(operand, types.int64), generate) if emit.is_contiguous(matrix_type) else None
 

@@ -160,6 +160,22 @@ def _adjust_margins(shortcut: Shortcut, members: Array, panels: int, words: int)
         shortcut.margins[query] = max(margin, _LEAST_MARGIN)
 
 
+@helper
+def _next_waiting(waiting: Array, place: int) -> int:
+    """Return the next panel of the stretch for which a query waits."""
+    place += 1
+    while place < STRETCH_PANELS and not waiting[place]:
+        place += 1
+    return place
+
+
+@helper
+def _rows_inside(slot: int, first_slot: int, stop_slot: int) -> int:
+    """Return a bit for each row of the tile at `slot` that lies between the two."""
+    inside = -1 << max(first_slot - slot, 0)
+    return inside & (1 << stop_slot - slot) - 1 if stop_slot - slot < TILE_SLOTS else inside
+
+
 @kernel
 def collect(
     candidates: Candidates,
@@ -210,11 +226,9 @@ def collect(
                     if shortcut is not None and part:
                         slot += (part - 1) * PANEL_ROWS
                         place = (slot - start) // PANEL_ROWS
-                        queue, queued, following = 2 + place, shortcut.waiting[place], place + 1
-                        while queued and following < STRETCH_PANELS and not shortcut.waiting[following]:
-                            following += 1
-                        next_slot = next_stop = start + following * PANEL_ROWS
-                        step = PANEL_QUERIES
+                        queue, queued, step = 2 + place, shortcut.waiting[place], PANEL_QUERIES
+                        if queued:
+                            next_slot = next_stop = start + _next_waiting(shortcut.waiting, place) * PANEL_ROWS
                     elif next_slot >= stop_slot and number + 1 < len(visits):
                         next_slot = visits[number + 1, FIRST_SLOT] // PANEL_ROWS * PANEL_ROWS
                         next_stop = visits[number + 1, STOP_SLOT]
@@ -224,9 +238,7 @@ def collect(
                     # Between them, the calls prefetch what is read next.
                     calls, ahead = (queued + step - 1) // step, (next_slot - slot) * words
                     stride = (panels_from(next_slot, next_stop) * PANEL_ROWS + calls - 1) // calls
-                    inside = -1 << max(first_slot - slot, 0)
-                    if stop - slot < TILE_SLOTS:
-                        inside &= (1 << (stop - slot)) - 1
+                    inside = _rows_inside(slot, first_slot, stop)
                     member, panel, panels = 0, slot // PANEL_ROWS, panels_from(slot, stop)
                     while member < queued:
                         operands, taken = (packed, panel, panels, queries, queues[queue], member, queued, bars), step

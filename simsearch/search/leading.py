@@ -126,10 +126,9 @@ class Leading:
             return sample.T @ sample, length
 
         parts = min(_SAMPLE_PARTS, len(order))
+        edges = [len(order) * part // parts for part in range(parts + 1)]
         with parallel.serial_blas():
-            sums, lengths = zip(
-                *parallel.run(moments, list(pairwise(np.arange(parts + 1) * len(order) // parts))), strict=True
-            )
+            sums, lengths = zip(*parallel.run(moments, list(pairwise(edges))), strict=True)
             variances, axes = np.linalg.eigh(sum(sums))
             axes = np.ascontiguousarray(axes[:, : -count - 1 : -1])
             skew = float(np.linalg.norm(axes.T.astype(np.float64) @ axes - np.eye(count)))

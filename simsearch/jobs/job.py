@@ -141,7 +141,7 @@ class Job:
     def cut(self, table: Table, most_rows: int) -> list[Block]:
         """Return an input's blocks."""
         blocks = list(table.blocks(max(1, most_rows)))
-        self.reads(table)
+        self.reads(table, most_rows)
         self._has_many_blocks |= len(blocks) > 1
         return blocks
 

@@ -67,6 +67,7 @@ class TableSearch:
     ) -> None:
         self.job, self.comparison, self.queries, self.corpus = job, comparison, queries, corpus
         self.operand, self.name, self._least_blocks = operand, name, least_blocks
+        job.depends_on(least_blocks)  # tasks are numbered by block, and the corpus is only cut later
         self.blocks = queries.blocks(job, comparison, operand, min(hits_per_row, corpus.table.rows), least_blocks)
         self.undefined: dict[object, int] = {}  # for each block that has been searched
 

@@ -162,3 +162,14 @@ def test_a_stopped_job_resumes_and_a_damaged_cell_is_named(tmp_path):
         spilled.write_bytes(bytes(spilled.stat().st_size))
     with pytest.raises(ss.StorageError, match="damaged"):
         run("damaged.parquet")
+
+
+def test_a_job_that_stopped_on_an_executor_is_right_when_run_again_without_one(tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    options = {"k": 1, "recall": 0.9, "memory": "3MB", "work_dir": tmp_path}
+    left, right = ROWS[:27_000], ROWS[-500:]
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        ss.join(left, right, executor=Watching(pool, 10, interrupt), **options)
+    assert ss.join(left, right, **options).equals(ss.join(left, right, k=1))

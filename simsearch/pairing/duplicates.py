@@ -15,6 +15,7 @@ from simsearch.kernels.jit import Array
 from simsearch.pairing.partitioned import Partition, PartitionedSearch, each_pair_once, later_first
 from simsearch.pairing.table_search import TableSearch
 from simsearch.progress import progress
+from simsearch.search.by_distance import first_few
 from simsearch.search.copies import first_copies
 from simsearch.search.driver import ResultLimit, Wanted, row_numbers
 from simsearch.search.hits import Hits, concatenate, merge
@@ -82,7 +83,7 @@ def _settle_block(
     copies_match: bool, earlier: KeyedRows, later: KeyedRows, *, may_keep: Array, threshold: float, **unused: Any
 ) -> Hits:
     if copies_match and later.rows.width:
-        may_keep = may_keep & (first_copies(later.rows.matrix, later.groups) == np.arange(len(later)))
+        may_keep = first_few(first_copies(later.rows.matrix, later.groups), 1, may_keep)
     return partners_within(earlier, later, may_keep, threshold)
 
 
@@ -100,7 +101,8 @@ def partners_in_order(search: PartitionedSearch, threshold: float, may_keep: Arr
 def _block_by_block(search: TableSearch, threshold: float, may_keep: Array) -> Partners:
     """Go in waves: compare a block with the earlier blocks' kept rows in parallel, then settle it in order."""
     partners, is_kept, no_limit = Partners.none(len(may_keep)), may_keep.copy(), ResultLimit(None)
-    copies_match = search.comparison.metric == "cosine" and bool(np.float32(threshold) <= 1)
+    comparison = search.comparison
+    copies_match = comparison.metric == "cosine" and comparison.symmetric and bool(np.float32(threshold) <= 1)
     comparing = Wanted(1, threshold, per_row={"allowed": is_kept})
     settling = Wanted(1, threshold, per_query={"may_keep": is_kept}, method=partial(_settle_block, copies_match))
     with progress("Deduplicating", len(may_keep) * (len(may_keep) + len(search.blocks[0])) / 2) as advance:

@@ -135,3 +135,9 @@ def test_history_needs_ids_of_the_same_kind():
         ss.dedupe(frame, threshold=0.9, against=ss.Index.build(frame))
     with pytest.raises(ss.SchemaError, match="cast one"):
         ss.dedupe(frame.with_row_index(), threshold=0.9, id="index", against=ss.Index.build(frame, id="id"))
+
+
+def test_a_stored_row_can_be_a_partner_though_a_new_copy_of_it_comes_first():
+    batch = pl.DataFrame({"id": ["new", "old", "near"], "emb": [[1.0, 0.0], [1.0, 0.0], [1.0, 0.1]]})
+    history = ss.Index.build(batch[1:], id="id")
+    assert ss.dedupe(batch, threshold=0.9, against=history)["duplicate_of"].to_list() == ["old", None, "old"]

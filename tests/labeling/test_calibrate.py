@@ -294,6 +294,11 @@ def test_an_excluded_draw_is_not_drawn_again_after_sorting_and_scoring(tmp_path,
     assert sorted(row[:2] for row in first.rows() + second.rows()) == sorted(row[:2] for row in frame.rows())
 
 
+def test_an_id_named_like_a_pattern_excludes_its_pairs():
+    frame = pl.DataFrame({"^a$": [1, 2]})
+    assert ss.sample_pairs(frame, 2, exclude=frame[:1]).rows() == [(2,)]
+
+
 def test_an_exclusion_that_cannot_work_is_refused():
     frame = pl.DataFrame({"id": range(9), "round": 1, "score": 0.5})
     assert len(ss.sample_pairs(frame, 9, exclude=frame.clear())) == 9

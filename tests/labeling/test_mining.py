@@ -318,3 +318,8 @@ def test_a_crowd_of_copies_gives_its_first_rows():
     corpus = np.repeat([[1.0, 1.0], [1.0, 2.0]], 50_000, axis=0)
     mined = ss.mine_negatives(np.array([[1.0, 0.0]]), corpus, pl.DataFrame({"anchor": [0], "positive": [7]}))
     assert mined["negative"].to_list() == [50_000, 50_001, 50_002]
+
+
+def test_columns_named_like_patterns():
+    frame = pl.DataFrame({"^a$": ["p", "q", "r"], "^b$": [1.0, 1.0, 2.0], "emb": np.eye(3)})
+    assert ss.mine_negatives(frame, text="^a$", label="^b$", n=1).rows() == [("p", "q", "r"), ("q", "p", "r")]

@@ -56,7 +56,7 @@ def _without(candidates: pl.LazyFrame, earlier: pl.LazyFrame) -> pl.LazyFrame:
     if not keys:
         raise SchemaError(Option("exclude"), " shares no id or text column with the candidates; keep the ids in both")
     key = pl.struct(column(name).cast(dtype, strict=False) for name, dtype in keys.items())
-    drawn = earlier.select(key).collect().to_series()
+    drawn = earlier.select(key.alias("pair")).collect().to_series()
     was_drawn = key.is_in(drawn.implode())
     if len(drawn) and not candidates.select(was_drawn.any()).collect().item():
         raise DataError(

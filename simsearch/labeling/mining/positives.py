@@ -129,8 +129,7 @@ class ClassPositives(Positives):
         self.copies, search = copies, copies.search
         ours, theirs = (each.side.table.read([str(each.label)]).to_series() for each in (copies.anchors, copies.corpus))
         dtype = common_type(f"the anchors' {ours.name!r}", ours.dtype, f"the corpus's {theirs.name!r}", theirs.dtype)
-        labels = pl.concat([ours.cast(dtype), theirs.cast(dtype).alias(ours.name)])
-        keys = (labels.fill_nan(None) if dtype.is_float() else labels).to_frame()
+        keys = pl.concat([labels.cast(dtype).alias("class") for labels in (ours, theirs)]).to_frame()
         self.groups, self.corpus_classes = np.split(Groups(keys).of(keys), [len(ours)])
         self.members, self._labels = (self.corpus_classes, np.arange(len(theirs))), ours
 

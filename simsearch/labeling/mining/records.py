@@ -37,7 +37,8 @@ class Records:
         """0 for a null text, which is a copy of nothing, and for every row of a side without texts."""
         if self.text is None:
             return np.zeros(len(self), np.uint64)
-        columns = (block.read([self.text]).to_series().cast(pl.String) for block in self.side.table.blocks(1 << 16))
+        texts = (block.read([self.text]).to_series() for block in self.side.table.blocks(1 << 16))
+        columns = (column.alias("").cast(pl.String) for column in texts)  # Polars reads some names as patterns
         return np.concatenate([column.hash().to_numpy() * column.is_not_null().to_numpy() for column in columns])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from simsearch.errors import require_choice
 from simsearch.kernels.jit import Array
 
 Transform = Callable[[Array], Array]
@@ -15,12 +16,18 @@ class InnerProduct:
 
     Return one from `Measure.inner_product`. A measure that returns None is exact too, but scores every pair.
 
+    Searches use this in place of `fill`, so the two must give the same scores. The mapped vectors of a dot product or
+    a cosine are rounded to float32.
+
     Args:
-        first: Maps a matrix of first operands to a matrix with as many rows. None leaves them as they are.
-        second: The same for second operands. Pass one object for both if the two sides are treated alike.
+        first: Maps a matrix of first operands to a matrix of any width, each row on its own. The input has the
+            column's dtype, which may be an integer, and must not be written to. None leaves the operands as they are.
+        second: The same for second operands. If both sides are treated alike, pass one function for both, which makes
+            a search within one table quicker and lets it use `recall`.
         metric: What is computed from the two mapped vectors: "dot", "cosine" or "euclidean", their distance.
-        finish: Turns an array of those numbers into scores. It may tie two pairs, but never swap their order. None
-            leaves them as they are.
+        finish: Turns an array of those numbers into scores. A higher product or cosine, or a smaller distance, must
+            never get a worse score, where the measure's `higher_is_closer` says what is worse. None leaves them as
+            they are.
         ignores_length: Whether scaling an operand leaves the score unchanged, so that a cosine index can answer.
 
     Examples:
@@ -41,3 +48,6 @@ class InnerProduct:
     metric: Literal["dot", "cosine", "euclidean"] = "dot"
     finish: Transform | None = None
     ignores_length: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("metric", self.metric, ("dot", "cosine", "euclidean"))

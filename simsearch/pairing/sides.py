@@ -250,11 +250,12 @@ def closeness_between(
 
 def _require_unit_lengths(measure: Measure, side: Side) -> None:
     """A cosine index has dropped its vectors' lengths. That is harmless only if the other side shows them to be 1."""
+    problem = f"{type(measure).__name__} depends on the vectors' lengths, which a cosine index does not keep"
+    remedy = "use a table, or an index built with metric='dot'"
+    if side.index is not None and side.index.metric == "cosine":
+        raise OptionError(f"{problem}; {remedy}")
     for block in side.table.blocks(16 * _PROBED_ROWS):
         rows = read_rows(ArrowVectors(side.type.name, block.read([side.on]).to_series()), "dot")
         lengths = np.sqrt(squared_lengths(rows.matrix))
         if (abs(lengths[lengths > 0] - 1) > _UNIT_TOLERANCE).any():
-            raise OptionError(
-                f"{type(measure).__name__} depends on the vectors' lengths, which a cosine index does not keep, "
-                f"and those of {side.type.name} are not 1; use a table, or an index built with metric='dot'"
-            )
+            raise OptionError(f"{problem}, and those of {side.type.name} are not 1; {remedy}")

@@ -68,6 +68,16 @@ class Comparison:
         self.symmetric = measure.symmetric if form is None else form.first == form.second
         self.is_cosine = form is not None and form.metric == "cosine" and form.finish is None
         self._on_rows = measure if form is None else _MEASURE_OF_METRIC[form.metric]  # what `read`'s rows are scored by
+        self._check_direction()
+
+    def _check_direction(self) -> None:
+        """The search finds the highest products or the least distances, so those must be the best scores."""
+        far, near = self.scores(np.array([-1, 0] if self.metric == "euclidean" else [0, 1], np.float32))
+        if self.form is not None and (near < far if self.measure.higher_is_closer else near > far):
+            raise OptionError(
+                f"{type(self.measure).__name__} has higher_is_closer = {self.measure.higher_is_closer}, but its "
+                "inner_product gives closer rows a worse score; correct that flag, or the metric or finish"
+            )
 
     def __reduce__(self) -> tuple[object, ...]:
         import cloudpickle  # a user's measure may hold a lambda, which a process pool could not send
@@ -127,9 +137,11 @@ class Comparison:
         # Bisect over all float32 numbers, in order. No distance is negative.
         low = np.full(scores.shape, -_INFINITY_BITS)
         high = np.full(scores.shape, 1 if self.metric == "euclidean" else _INFINITY_BITS)
+        widest = 1 if self.metric == "cosine" else np.inf  # `finish` need not be defined beyond a cosine's range
         while (low < high).any():
             middle = (low + high) >> 1
-            reaches = sign * self.scores(_nth_float(middle)) >= sign * scores
+            tried = _nth_float(middle).clip(-widest, widest)
+            reaches = sign * self.scores(tried) >= sign * scores
             low, high = np.where(reaches, low, np.minimum(middle + 1, high)), np.where(reaches, middle, high)
         return _nth_float(low)
 
@@ -144,6 +156,7 @@ class Comparison:
 
 
 def _nth_float(places: Array) -> Array:
+    """Return the float32 numbers that lie so many steps above zero, or below it."""
     return np.copysign(np.abs(places).astype(np.int32).view(np.float32), places.astype(np.float32))
 
 

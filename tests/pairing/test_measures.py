@@ -140,3 +140,48 @@ def test_only_candidates_rerank():
         shortlisted[pair] = scores[pair]
     result = ss.join(left, right, k=2, measure=ss.Bilinear(WEIGHT), candidates=25, memory="60kB")
     assert result.select("id", "id_right").rows() == brute.best(shortlisted, 2) != brute.best(scores, 2)
+
+
+class Angle(ss.Measure):
+    """Its `finish` is undefined beyond the range of a cosine."""
+
+    higher_is_closer = False
+
+    def fill(self, out, a, b):
+        out[:] = np.arccos(ss.Cosine()(a, b))
+
+    def inner_product(self, width):
+        return ss.InnerProduct(metric="cosine", finish=np.arccos)
+
+
+@pytest.mark.parametrize("threshold", [-1, 0.5, 2.8, 4])
+def test_a_finish_need_only_be_defined_for_cosines(threshold):
+    left, right = table(1, 20), table(2, 100)
+    angles = np.arccos(brute.scores_of(left, right))
+    result = ss.join(left, right, threshold=threshold, measure=Angle())
+    assert sorted(result.select("id", "id_right").rows()) == sorted(brute.best(-angles, None, -threshold))
+
+
+@pytest.mark.parametrize(
+    ("higher", "form", "message"),
+    [
+        (True, {"metric": "euclidean"}, "higher_is_closer"),
+        (False, {}, "higher_is_closer"),
+        (True, {"finish": np.negative}, "higher_is_closer"),
+        (True, {"metric": "l2"}, "metric"),
+    ],
+)
+def test_an_inner_product_that_would_find_the_worst_rows_is_refused(higher, form, message):
+    class Mistaken(ss.Dot):
+        higher_is_closer = higher
+
+        def inner_product(self, width):
+            return ss.InnerProduct(**form)
+
+    with pytest.raises(ss.OptionError, match=message):
+        ss.pairs(table(1, 5), k=1, measure=Mistaken())
+
+
+def test_a_cosine_index_alone_cannot_show_that_its_lengths_were_one():
+    with pytest.raises(ss.OptionError, match="lengths"):
+        ss.pairs(ss.Index.build(table(1, 5)), k=1, measure=ss.Euclidean())

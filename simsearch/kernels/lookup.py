@@ -21,7 +21,7 @@ STEP_BITS = 64  # the dimensions of one step of the loop
 MOST_LEVEL = 63  # a step adds four entries in a byte
 _BYTES, _PAIRS = ir.VectorType(BYTE, 64), ir.VectorType(ir.IntType(16), 32)
 _FLOATS, _NUMBERS = ir.VectorType(ir.FloatType(), PANEL_SLOTS), ir.VectorType(INT32, PANEL_SLOTS)
-_PANELS_AHEAD = 6
+FRACTION_BITS = 16  # of a panel's number, where prefetching moves by less than a panel
 _SHUFFLES = (("avx512bw", 64, "avx512.pshuf.b.512"), ("avx2", 32, "avx2.pshuf.b"))
 
 
@@ -101,24 +101,24 @@ def scan_panels(
     the row's slot to `slots[place]`, after the `counts[place]` that are there. There must be room for every row.
     A member with no `least` gets just the values, of all the rows.
 
-    `span` is (first, stop, end, following). For prefetching, the scan is said to go on at `following` after `end`.
+    `span` is (first, stop, ahead, stride). The scan prefetches the panel at `ahead`, which moves on by `stride` with
+    each panel scanned; both have `FRACTION_BITS`. That panel need not exist.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def address(number: int, indices: list[Any], extent: Any) -> Any:
             return emit.address(context, builder, signature.args[number], arguments[number], indices, extent)
 
-        first, stop, end, following = cgutils.unpack_tuple(builder, arguments[4])
+        first, stop, first_ahead, stride = cgutils.unpack_tuple(builder, arguments[4])
         panel_bytes = emit.shape(context, builder, panels, arguments[3])[1]
         code_bytes, zero = builder.sub(panel_bytes, INT64(TERM_BYTES)), INT64(0)
         given = [cgutils.unpack_tuple(builder, member) for member in cgutils.unpack_tuple(builder, arguments[6])]
         own_tables = [address(5, [query, zero, zero], builder.mul(code_bytes, INT64(2))) for query, *_ in given]
         own_counts = [address(2, [place], INT64(1)) for _query, place, *_ in given]
-        with cgutils.for_range_slice(builder, first, stop, INT64(1)) as (panel, _count):
+        with cgutils.for_range_slice(builder, first, stop, INT64(1)) as (panel, done):
             start = address(3, [panel, zero], panel_bytes)
-            jumps = builder.icmp_signed(">=", builder.add(panel, INT64(_PANELS_AHEAD)), end)
-            distance = builder.add(INT64(_PANELS_AHEAD), builder.select(jumps, builder.sub(following, end), zero))
-            ahead = builder.gep(start, [builder.mul(distance, panel_bytes)])
+            coming = builder.ashr(builder.add(first_ahead, builder.mul(done, stride)), INT64(FRACTION_BITS))
+            ahead = builder.gep(start, [builder.mul(builder.sub(coming, panel), panel_bytes)])
             all_sums, terms = _sum_entries(builder, start, own_tables, code_bytes, ahead), []
             for offset in range(0, TERM_BYTES, 4 * PANEL_SLOTS):
                 term_place = builder.add(code_bytes, INT64(offset))

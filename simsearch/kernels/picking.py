@@ -21,6 +21,15 @@ GROUP = 64
 
 
 @helper
+def pad(numbers: Array, count: int) -> int:
+    """Fill out the last group of the first `count` numbers, and return its end. There must be room for a group more."""
+    following = numbers[count:]
+    for place in range(GROUP):
+        following[place] = np.nan
+    return -(-count // GROUP) * GROUP
+
+
+@helper
 def extremes(numbers: Array) -> tuple[float, float]:
     matrix = numbers.reshape(1, len(numbers))
     top = bottom = full(-math.inf)

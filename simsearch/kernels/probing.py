@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array, allocating_kernel, helper, subroutine
-from simsearch.kernels.lookup import PANEL_SLOTS, scan_panels
-from simsearch.kernels.picking import GROUP, bar_for, copy_between, extremes, sort_heap
+from simsearch.kernels.lookup import FRACTION_BITS, PANEL_SLOTS, scan_panels
+from simsearch.kernels.picking import GROUP, bar_for, copy_between, extremes, pad, sort_heap
 from simsearch.kernels.rowwise import products
 from simsearch.kernels.selection import MOST_ROWS, score_of
 from simsearch.kernels.shortlist import QUERY, Scoring, Shortlists, set_cutoff, settle
@@ -23,7 +23,7 @@ from simsearch.kernels.visits import Rules
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, USUAL_NEAREST, USUAL_CUTOFF, WIDENING = range(7)
 PLANES = 3  # the bits of a centroid's numbers, for ranking the lists
 _TOGETHER = 4  # queries that share the unpacking of a panel
-_FIRST_SHARE, _GROWTH = 5, 6  # the first round takes a fifth of the least lists; the others may multiply them by 6
+_FIRST_SHARE, _GROWTH = 8, 6  # the first round takes an eighth of the least lists; a later one may multiply them
 _VISIT = np.dtype([("list", np.int32), ("query", np.int32), ("along", np.float32)])
 
 
@@ -46,6 +46,8 @@ class _Block(NamedTuple):
     brief: Shortlists  # a few long ones, for the centroids' planes and then for the first round
     nearness: Array  # of one query to each list
     alongs: Array  # that query along each centroid's direction
+    every_list: Array  # their numbers
+    near_lists: Array  # the numbers of that query's nearer lists, once `nearness` is cut down to those
 
 
 @helper
@@ -57,7 +59,7 @@ def _prepare(block: _Block, coded: Coded, matrix: Array, number: int) -> None:
 
 
 @helper
-def _router(block: _Block, numbers: Array, place: int) -> tuple[Any, ...]:
+def _plane_member(block: _Block, numbers: Array, place: int) -> tuple[Any, ...]:
     query, nothing = block.queries[numbers[place]], np.float32(0)
     block.brief.counts[place] = 0
     return numbers[place], place, nothing, nothing, query.step, query.zero
@@ -66,14 +68,14 @@ def _router(block: _Block, numbers: Array, place: int) -> tuple[Any, ...]:
 @helper
 def _scan_planes(block: _Block, coded: Coded, numbers: Array) -> None:
     """Scan the centroids for up to `_TOGETHER` queries."""
-    (values, slots, counts), span = block.brief, (0, len(coded.planes), len(coded.planes), 0)
+    (values, slots, counts), span = block.brief, (0, len(coded.planes), 6 << FRACTION_BITS, 1 << FRACTION_BITS)
     if len(numbers) == _TOGETHER:
-        b, n = block, numbers
-        members = _router(b, n, 0), _router(b, n, 1), _router(b, n, 2), _router(b, n, 3)
+        first, second = _plane_member(block, numbers, 0), _plane_member(block, numbers, 1)
+        members = first, second, _plane_member(block, numbers, 2), _plane_member(block, numbers, 3)
         scan_panels(values, slots, counts, coded.planes, span, block.tables, members)
         return
     for place in range(len(numbers)):
-        scan_panels(values, slots, counts, coded.planes, span, block.tables, (_router(block, numbers, place),))
+        scan_panels(values, slots, counts, coded.planes, span, block.tables, (_plane_member(block, numbers, place),))
 
 
 @helper
@@ -103,36 +105,34 @@ def _scan(
     block: _Block, coded: Coded, scoring: Scoring, visits: Array, held: Shortlists, shift: int, margin: Any
 ) -> None:
     """Make these visits, which are in order of list. A query's shortlist is the one at its number less `shift`."""
-    (uppers, slots, counts), room = held, held.uppers.shape[1] - GROUP
-    first = following = 0
+    (uppers, slots, counts), room, bounds = held, held.uppers.shape[1] - GROUP, coded.bounds
+    first = following = ahead = stride = 0
     while first < len(visits):
-        while following < len(visits) and visits[following].list <= visits[first].list:
-            following += 1
+        panel, end = bounds[visits[first].list], bounds[visits[first].list + 1]
+        if first == following:
+            while following < len(visits) and visits[following].list == visits[first].list:
+                following += 1
+            # Between them, the passes over this list prefetch the next.
+            coming, passes = visits[min(following, len(visits) - 1)].list, divmod(following - first, _TOGETHER)
+            ahead, size = bounds[coming] << FRACTION_BITS, (bounds[coming + 1] - bounds[coming]) << FRACTION_BITS
+            stride = size // max(1, (passes[0] + passes[1]) * (end - panel))
         own = visits[first : first + (_TOGETHER if following - first >= _TOGETHER else 1)]
         first += len(own)
-        panel, end = coded.bounds[own[0].list], coded.bounds[own[0].list + 1]
-        next_panel = coded.bounds[visits[min(following, len(visits) - 1)].list]
         while panel < end:
             stop = end
             for visit in own:
-                if counts[visit.query - shift] + PANEL_SLOTS > room:
-                    settle(
-                        scoring,
-                        block.queries[visit.query],
-                        np.int64(visit.query),
-                        held,
-                        visit.query - shift,
-                        np.int64(0),
-                    )
-                stop = min(stop, panel + (room - counts[visit.query - shift]) // PANEL_SLOTS)
-            span, lead = (panel, stop, end, next_panel), _member(block, own[0], shift, margin)
+                number = np.int64(visit.query)
+                if counts[number - shift] + PANEL_SLOTS > room:
+                    settle(scoring, block.queries[number], number, held, number - shift, np.int64(0))
+                stop = min(stop, panel + (room - counts[number - shift]) // PANEL_SLOTS)
+            span, lead = (panel, stop, ahead, stride), _member(block, own[0], shift, margin)
             if len(own) == 1:
                 scan_panels(uppers, slots, counts, coded.panels, span, block.tables, (lead,))
             else:
-                b, s, m = block, shift, margin
-                members = lead, _member(b, own[1], s, m), _member(b, own[2], s, m), _member(b, own[3], s, m)
+                second, third = _member(block, own[1], shift, margin), _member(block, own[2], shift, margin)
+                members = lead, second, third, _member(block, own[3], shift, margin)
                 scan_panels(uppers, slots, counts, coded.panels, span, block.tables, members)
-            panel = stop
+            panel, ahead = stop, ahead + (stop - panel) * stride
 
 
 @helper
@@ -144,15 +144,45 @@ def _needed_nearness(query: Any, reach: Array) -> Any:
 
 
 @helper
-def _plan(visits: Array, block: _Block, scoring: Scoring, every_list: Array, number: int, bar: Any) -> int:
-    """Add visits to the lists that are at least this near, and that the query has not probed. Count them."""
+def _add_visits(visits: Array, block: _Block, scoring: Scoring, near: Array, number: int, bar: Any) -> int:
+    """Add visits to the near lists that reach the bar, and that the query has not probed. Count them."""
     query = block.queries[number]
-    count = copy_between(scoring.taken, (block.nearness, every_list), bar, query.reached)
+    count = copy_between(scoring.taken, (near, block.near_lists), bar, query.reached)
     for place in range(count):
         visit, chosen = visits[place], scoring.taken[1][place]
         visit.list, visit.query, visit.along = chosen, number, block.alongs[chosen]
     query.reached, query.probed = min(bar, query.reached), query.probed + count
     return count
+
+
+@helper
+def _plan(
+    visits: Array, block: _Block, coded: Coded, scoring: Scoring, held: Shortlists, who: tuple[int, int], reach: Any
+) -> int:
+    """Add a query's visits for the next round, and count them. `who` is its number, and its place in `block.brief`."""
+    (number, place), (rules, margin), lowest = who, reach, np.float32(-np.inf)
+    query, lists = block.queries[number], len(block.every_list)
+    least_lists = int(rules[query.rule, LEAST_LISTS])
+    _find_nearness(block, coded, place, query.along_mean)
+    everything = block.nearness[:lists], block.every_list
+    farthest = bar_for(everything[0], lowest, _GROWTH * max(query.probed, least_lists) if scoring.k else lists)
+    count = copy_between((block.nearness, block.near_lists), everything, farthest, np.float32(np.inf))
+    near = block.nearness[: pad(block.nearness, count)]
+
+    if not query.probed:
+        query.nearest, query.sure = extremes(near)[1], bar_for(near, farthest, least_lists)
+    if not query.probed and scoring.k:
+        brief, bar = block.brief, bar_for(near, query.sure, 1 + least_lists // _FIRST_SHARE)
+        brief.counts[place], count = 0, _add_visits(visits, block, scoring, near, number, bar)
+        _scan(block, coded, scoring, visits[:count], brief, number - place, margin)
+        settle(scoring, query, number, brief, place, held.uppers.shape[1] // 2)
+        held.counts[number] = brief.counts[place]
+        for entry in range(held.counts[number]):
+            held.uppers[number, entry], held.slots[number, entry] = (
+                brief.uppers[place, entry],
+                brief.slots[place, entry],
+            )
+    return _add_visits(visits, block, scoring, near, number, max(farthest, _needed_nearness(query, rules)))
 
 
 @helper
@@ -175,53 +205,32 @@ def _search(
     scoring: Scoring,
     held: Shortlists,
     active: Array,
-    planning: tuple[Array, Array, Array, Array],
-    reach: Array,
-    margin: Any,
+    planning: tuple[Array, Array, Array],
+    reach: tuple[Array, Any],
 ) -> None:
-    """Search for the `active` queries, whose tables and cut-offs are ready."""
-    (visits, ordered, starts, every_list), lowest = planning, np.float32(-np.inf)
+    """Search for the `active` queries, whose tables and cut-offs are ready. `reach` is (rules, margin)."""
+    visits, ordered, starts = planning
     while len(active):
         done = planned = 0
-        while done < len(active) and planned + _TOGETHER * len(every_list) <= len(visits):
+        while done < len(active) and planned + _TOGETHER * len(block.every_list) <= len(visits):
             numbers = active[done : done + _TOGETHER]
             done += len(numbers)
             _scan_planes(block, coded, numbers)
             for place, number in enumerate(numbers):
-                query = block.queries[number]
-                _find_nearness(block, coded, place, query.along_mean)
-                least_lists = int(reach[query.rule, LEAST_LISTS])
-                if not query.probed:
-                    query.nearest, query.sure = (
-                        extremes(block.nearness)[1],
-                        bar_for(block.nearness, lowest, least_lists),
-                    )
-                if not query.probed and scoring.k:
-                    bar = bar_for(block.nearness, query.sure, 1 + least_lists // _FIRST_SHARE)
-                    first_visits = ordered[: _plan(ordered, block, scoring, every_list, number, bar)]
-                    block.brief.counts[place] = 0
-                    _scan(block, coded, scoring, first_visits, block.brief, number - place, margin)
-                    settle(scoring, query, number, block.brief, place, held.uppers.shape[1] // 2)
-                    held.counts[number] = block.brief.counts[place]
-                    for entry in range(held.counts[number]):
-                        held.uppers[number, entry] = block.brief.uppers[place, entry]
-                        held.slots[number, entry] = block.brief.slots[place, entry]
-                most = _GROWTH * max(query.probed, least_lists) if scoring.k else len(every_list)
-                bar = bar_for(block.nearness, _needed_nearness(query, reach), np.int64(most))
-                planned += _plan(visits[planned:], block, scoring, every_list, number, bar)
+                planned += _plan(visits[planned:], block, coded, scoring, held, (number, place), reach)
 
         if done > 1:
             _sort_by_list(ordered, visits[:planned], starts)
-        _scan(block, coded, scoring, (ordered if done > 1 else visits)[:planned], held, np.int64(0), margin)
+        _scan(block, coded, scoring, (ordered if done > 1 else visits)[:planned], held, np.int64(0), reach[1])
         left = 0
         for place, number in enumerate(active):
-            query = block.queries[number]
+            query, is_unfinished = block.queries[number], True
             if place < done:
                 settle(scoring, query, number, held, number, np.int64(0))
+                has_lists_left = query.probed < len(coded.bounds) - 1
+                is_unfinished = has_lists_left and _needed_nearness(query, reach[0]) < query.reached
             active[left] = number
-            left += place >= done or (
-                _needed_nearness(query, reach) < query.reached and query.probed < len(coded.bounds) - 1
-            )
+            left += is_unfinished
         active = active[:left]
 
 
@@ -271,8 +280,10 @@ def _new_block(count: int, coded: Coded, room: int) -> _Block:
         tables.reshape(count, bits // 4, 16),
         np.empty((2, bits), np.float32),
         _new_shortlists(min(count, _TOGETHER), max(PLANES * lists, room)),
+        np.empty(lists + GROUP, np.float32),
         np.empty(lists, np.float32),
-        np.empty(lists, np.float32),
+        np.arange(lists, dtype=np.int32),
+        np.empty(lists + GROUP, np.int32),
     )
 
 
@@ -317,7 +328,7 @@ def probe(
     scoring = Scoring(given[0], matrix, checksums, cosine, coded.slot_rows, rules, live, k, *found, taken)
     active, most_visits = np.empty(count, np.int64), _TOGETHER * lists + 128 * (count - 1)
     visits, ordered = np.empty(most_visits, _VISIT), np.empty(most_visits, _VISIT)
-    planning = visits, ordered, np.empty(lists + 1, np.int32), np.arange(lists, dtype=np.int32)
+    planning = visits, ordered, np.empty(lists + 1, np.int32)
     active = active[: _start(active, block, coded, given, reach)]
-    _search(block, coded, scoring, held, active, planning, reach, np.float32(margin))
+    _search(block, coded, scoring, held, active, planning, (reach, np.float32(margin)))
     return _finish(hit_score, block, scoring)

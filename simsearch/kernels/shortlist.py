@@ -9,7 +9,7 @@ import numpy as np
 
 from simsearch.kernels.checksums import require_intact
 from simsearch.kernels.jit import Array, helper, subroutine
-from simsearch.kernels.picking import GROUP, bar_for, copy_between, keep_best
+from simsearch.kernels.picking import bar_for, copy_between, keep_best, pad
 from simsearch.kernels.rowwise import cosine_of, dot_of
 from simsearch.kernels.selection import fetch_soon, score_of, sort_key
 from simsearch.kernels.visits import Rules, admits, ceiling_of
@@ -37,7 +37,7 @@ QUERY = np.dtype(
 
 
 class Shortlists(NamedTuple):
-    """A row for each query. The rows are `GROUP` longer than may be used."""
+    """A row for each query. The rows are `picking.GROUP` longer than may be used."""
 
     uppers: Array  # an estimate plus its margin of error
     slots: Array
@@ -114,9 +114,7 @@ def settle(scoring: Scoring, query: Any, number: int, held: Shortlists, place: i
     uppers, slots, count = held.uppers[place], held.slots[place], held.counts[place]
     wanted = scoring.k + scoring.k // 2 + 1 if scoring.k else count
     while count > most_left or (count and query.hits < scoring.k):
-        for padding in range(GROUP):
-            uppers[count + padding] = np.nan
-        shortlist = uppers[: -(-count // GROUP) * GROUP], slots
+        shortlist = uppers[: pad(uppers, count)], slots
         bar = bar_for(shortlist[0], query.least, wanted)
         taken = scoring.taken[1][: copy_between(scoring.taken, shortlist, bar, np.float32(np.inf))]
         _score(scoring, query, number, taken[: _admit(scoring, number, taken)])

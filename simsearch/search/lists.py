@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,17 @@ def _share(mask: Array) -> float:
     )
 
 
+def _reach(arrays: Mapping[str, Array], k: int | None, share: float) -> tuple[Array, float]:
+    return rules_for(arrays["depth_rules"], arrays["threshold_rules"], k, share), float(arrays["margin"])
+
+
 class Lists:
     """Immutable. `arrays` is all their state: what `sign_codes.code_lists` makes and `training` measures."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self.arrays = arrays = {name: frozen(array) for name, array in arrays.items()}
         self._coded = Coded(*(arrays[name] for name in Coded._fields))
-        self._plans: dict[int | None, tuple[Array, float]] = {}
+        self._reach = lru_cache(maxsize=256)(partial(_reach, arrays))
 
     def __reduce__(self) -> tuple[object, ...]:
         return Lists, (self.arrays,)
@@ -83,25 +87,16 @@ class Lists:
 
     def nearness(self, queries: Array) -> tuple[Array, Array]:
         """Return each query's nearness to each list, and the queries' lengths."""
-        nearness, lengths = (
-            np.empty((len(queries), self._coded.weights.shape[1]), np.float32),
-            np.empty(len(queries)),
-        )
+        nearness = np.empty((len(queries), self._coded.weights.shape[1]), np.float32)
+        lengths = np.empty(len(queries))
         fill_nearness(nearness, lengths, queries, self._coded)
         return nearness[:, : len(self.centroids)], lengths
-
-    def _plan(self, depth: int | None) -> tuple[Array, float]:
-        if depth not in self._plans:
-            rules = rules_for(self.arrays["depth_rules"], self.arrays["threshold_rules"], depth)
-            self._plans[depth] = rules, float(self.arrays["margin"])
-        return self._plans[depth]
 
     def search(self, rows: Rows, request: Request, live: Array | None) -> Hits:
         """Search the rows that these lists were made of. A query's hits do not depend on the other queries."""
         k, query_count, live = request.k, len(request.cutoffs), _ALL_LIVE if live is None else frozen(live)
-        # Leaving rows out pushes the k-th hit deeper.
-        depth = k and round(min(k / _share(request.rules[ALLOWED]) / _share(live), DEPTHS[-1]))
-        shared = live, (rows.unchecked, rows.checksums, rows.metric == "cosine"), self._coded, *self._plan(depth)
+        reach = self._reach(k, _share(request.rules[ALLOWED]) * _share(live))
+        shared = live, (rows.unchecked, rows.checksums, rows.metric == "cosine"), self._coded, *reach
         if query_count < _FEW_QUERIES:
             return _search_block(request, shared, 0)
         lock, hit_count = threading.Lock(), 0
@@ -116,7 +111,7 @@ class Lists:
             return hits._replace(query=hits.query + span[0])
 
         # With about a query for each list, the lists are read few times, and the queries' tables stay in the cache.
-        limits = len(self.centroids), _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
+        limits = len(self.centroids) * 5 // 4, _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
         most = max(1, min(*limits, -(-query_count // parallel.thread_count())))
         with progress("Searching", query_count) as advance:
             return concatenate(parallel.run(search_span, parallel.spans(query_count, most)))

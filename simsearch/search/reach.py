@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.probing import BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS
+from simsearch.kernels.probing import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
@@ -58,7 +58,7 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
 
     # Each condition alone may miss the same share of hits; the third twice that, as it serves unlike queries worst.
     rule, safe, risky = [list_count, 0.0, 0.0], 0.0, min(1.0, 6 * (1 - recall))
-    for _ in range(9):
+    for _ in range(7):
         share = (safe + risky) / 2
         places = [int((len(query) - 1) * max(0, 1 - share * times)) for times in (1, 1, 2)]
         limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
@@ -92,14 +92,19 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}
 
 
-def at_depth(values: Array, k: int) -> float:
+def at_depth(values: Array, k: float) -> float:
     """Interpolate values that were measured for `DEPTHS`."""
     return float(np.interp(math.log(k), np.log(DEPTHS), values))
 
 
-def rules_for(depth_rules: Array, threshold_rules: Array, k: int | None) -> Array:
-    """Return a search's rules. A query takes the last whose FROM_CUTOFF its threshold reaches, or else the first."""
+def rules_for(depth_rules: Array, threshold_rules: Array, k: int | None, share: float) -> Array:
+    """Return the rules for a search of this share of the rows.
+
+    A query takes the last whose FROM_CUTOFF its threshold reaches, or else the first.
+    """
     if k is None:
         return np.array(threshold_rules)
-    own = np.array([at_depth(column, k) for column in depth_rules.T], np.float32)
+    # Leaving rows out pushes the k-th hit deeper: by 1 / share at random, and by more if whole topics go.
+    own = np.array([at_depth(column, k / share**1.5) for column in depth_rules.T], np.float32)
+    own[BELOW_CUTOFF] = max(own[BELOW_CUTOFF], at_depth(depth_rules[:, BELOW_CUTOFF], k))
     return np.vstack([own, threshold_rules[threshold_rules[:, FROM_CUTOFF] > own[FROM_CUTOFF]]])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -31,8 +32,9 @@ _ROWS_PER_LIST, _FEWEST_ROWS_PER_LIST = 64, 12  # in the sample that is clustere
 _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
-_CODES_SHARE = 0.15  # of the hits that may be missed, those expected to be lost to the codes and not to unprobed lists
-_BLOCK_BYTES = 32 << 20
+_LISTS_SHARE, _LOOSER_SHARE = 0.85, 1.05  # of the hits that may be missed, those that may lie in unprobed lists
+_AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
+_BLOCK_BYTES = 96 << 20
 
 
 def check_recall(recall: float) -> float:
@@ -109,20 +111,35 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     if not all(len(part.score) for part in evidence):
         return None
 
-    # The codes' share of the misses depends on the data, so search for real, and aim higher if that falls short.
     counts, tenth = np.bincount(true.query, minlength=len(queries)).clip(max=10), true.kth_scores(len(queries), 10)
+
+    def recalls_with(settings: dict[str, Array]) -> Array:
+        hits = _best_ten(ListedCorpus(rows, Lists(arrays | settings)), queries, own_rows)
+        found = np.bincount(hits.query, hits.score >= tenth[hits.query], len(queries))
+        recalls: Array = found[counts > 0] / counts[counts > 0]
+        return recalls
+
+    settings = _calibrate(partial(fit_rules, *evidence, list_count=len(centroids)), recalls_with, recall)
+    return None if settings is None else Lists(arrays | settings)
+
+
+def _calibrate(
+    fit: Callable[[float], dict[str, Array]], recalls_with: Callable[[dict[str, Array]], Array], recall: float
+) -> dict[str, Array] | None:
+    """Return rules and a margin that reach `recall` in real searches, which the evidence alone cannot promise."""
     for misses in (1 - recall) * 0.7 ** np.arange(6):
-        arrays |= fit_rules(*evidence, 1 - (1 - _CODES_SHARE) * misses, len(centroids))
-        arrays["margin"] = np.array(-NormalDist().inv_cdf(1.6 * min(misses, 0.1)))
-        hits = _best_ten(ListedCorpus(rows, Lists(arrays)), queries, own_rows)
-        recalls = (
-            np.bincount(hits.query, hits.score >= tenth[hits.query], len(queries))[counts > 0] / counts[counts > 0]
-        )
+        margin = -NormalDist().inv_cdf(_AT_CUTOFF_MISSES * min(misses, 0.1))
+        settings = fit(1 - _LISTS_SHARE * misses) | {"margin": np.array(margin)}
+        recalls = recalls_with(settings)
         if surely_reached(recalls) >= recall or recalls.min() == 1:
             break
-    if recalls.mean() < recall:
-        return None
-    return Lists(arrays | {"measured_recall": np.array(recalls.mean())})
+    # A search chooses its lists before its cut-off is final, and so may probe well past what the rules need. A far
+    # larger surplus is that of easy queries, and is kept for those that are not.
+    if _LISTS_SHARE / 2 < (1 - surely_reached(recalls)) / misses < _LISTS_SHARE:
+        looser = settings | {"depth_rules": fit(max(0, 1 - _LOOSER_SHARE * misses))["depth_rules"]}
+        if surely_reached(looser_recalls := recalls_with(looser)) >= recall:
+            settings, recalls = looser, looser_recalls
+    return settings | {"measured_recall": np.array(recalls.mean())} if recalls.mean() >= recall else None
 
 
 def _best_ten(corpus: ListedCorpus, queries: Rows, own_rows: Array | None) -> Hits:

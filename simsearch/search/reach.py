@@ -57,10 +57,10 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
     ordered = [np.sort(need) for need in needs]
 
     # Each condition alone may miss the same share of hits; the third twice that, as it serves unlike queries worst.
-    rule, safe, risky = [list_count, 0.0, 0.0], 0.0, min(1.0, 6 * (1 - recall))
+    rule, safe, risky = [list_count, 0.0, 0.0], 0.0, min(0.25, 6 * (1 - recall))
     for _ in range(7):
         share = (safe + risky) / 2
-        places = [int((len(query) - 1) * max(0, 1 - share * times)) for times in (1, 1, 2)]
+        places = [int((len(query) - 1) * (1 - share * times)) for times in (1, 1, 2)]
         limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
         found = (needs[0] <= limits[0]) | (needs[1] <= limits[1] + widening) | (needs[2] <= limits[2] + widening)
         if surely_reached(np.bincount(query, found, len(wanted))[has_hits] / counts[has_hits]) >= recall:

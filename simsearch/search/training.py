@@ -127,7 +127,8 @@ def _calibrate(
     fit: Callable[[float], dict[str, Array]], recalls_with: Callable[[dict[str, Array]], Array], recall: float
 ) -> dict[str, Array] | None:
     """Return rules and a margin that reach `recall` in real searches, which the evidence alone cannot promise."""
-    for misses in (1 - recall) * 0.7 ** np.arange(6):
+    # Unlike queries can miss a third more hits than the sample does, so a low target, which saves little, is raised.
+    for misses in min(1 - recall, 0.03 + 0.4 * (1 - recall)) * 0.7 ** np.arange(6):
         margin = -NormalDist().inv_cdf(_AT_CUTOFF_MISSES * min(misses, 0.1))
         settings = fit(1 - _LISTS_SHARE * misses) | {"margin": np.array(margin)}
         recalls = recalls_with(settings)
@@ -136,8 +137,8 @@ def _calibrate(
     # A search chooses its lists before its cut-off is final, and so may probe well past what the rules need. A far
     # larger surplus is that of easy queries, and is kept for those that are not.
     if _LISTS_SHARE / 2 < (1 - surely_reached(recalls)) / misses < _LISTS_SHARE:
-        looser = settings | {"depth_rules": fit(max(0, 1 - _LOOSER_SHARE * misses))["depth_rules"]}
-        if surely_reached(looser_recalls := recalls_with(looser)) >= recall:
+        looser = settings | {"depth_rules": fit(1 - _LOOSER_SHARE * misses)["depth_rules"]}
+        if surely_reached(looser_recalls := recalls_with(looser)) >= max(recall, 1 - misses):
             settings, recalls = looser, looser_recalls
     return settings | {"measured_recall": np.array(recalls.mean())} if recalls.mean() >= recall else None
 

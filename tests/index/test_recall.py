@@ -88,7 +88,7 @@ def test_new_documents_reach_the_target_against_a_chunked_corpus():
 
 def test_the_index_reports_what_it_measured(index):
     queries = vectors(400, 1)
-    assert TARGET <= index.recall < TARGET + 0.04
+    assert TARGET <= index.recall < TARGET + 0.06
     assert index.measure_recall(queries) == pytest.approx(recall_of(index, queries, k=10), abs=0.002)
     assert f"inverted lists at recall {index.recall:.3f}" in repr(index)
 
@@ -160,7 +160,7 @@ def test_a_sample_sets_what_is_measured():
     strange = np.random.default_rng(1).normal(size=(1_400, 32))
     tuned = build(vectors(ROWS, 0), sample=strange[400:])
     assert recall_of(tuned, strange[:400], k=10) == pytest.approx(tuned.recall, abs=0.02)
-    assert TARGET <= tuned.recall < TARGET + 0.04
+    assert TARGET <= tuned.recall < TARGET + 0.06
 
 
 def test_a_small_index_is_exact():

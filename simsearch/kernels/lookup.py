@@ -45,7 +45,7 @@ def _look_up(builder: Any, tables: Any, nibbles: Any) -> Any:
         pieces.append(found)
     while len(pieces) > 1:
         both = list(range(2 * pieces[0].type.count))
-        pieces = [_pick(builder, *pieces[place : place + 2], both) for place in range(0, len(pieces), 2)]
+        pieces = [_pick(builder, pieces[place], pieces[place + 1], both) for place in range(0, len(pieces), 2)]
     return pieces[0]
 
 

@@ -24,6 +24,7 @@ FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, USUAL_NEAREST, USUAL_CUTO
 PLANES = 3  # the bits of a centroid's numbers, for ranking the lists
 _TOGETHER = 4  # queries that share the unpacking of a panel
 _FIRST_SHARE, _GROWTH = 8, 6  # the first round takes an eighth of the least lists; a later one may multiply them
+_ZERO: Any = np.int64(0)  # for a literal 0, Numba would compile the callee again
 _VISIT = np.dtype([("list", np.int32), ("query", np.int32), ("along", np.float32)])
 
 
@@ -121,9 +122,9 @@ def _scan(
         while panel < end:
             stop = end
             for visit in own:
-                number = np.int64(visit.query)
+                number: Any = np.int64(visit.query)
                 if counts[number - shift] + PANEL_SLOTS > room:
-                    settle(scoring, block.queries[number], number, held, number - shift, np.int64(0))
+                    settle(scoring, block.queries[number], number, held, number - shift, _ZERO)
                 stop = min(stop, panel + (room - counts[number - shift]) // PANEL_SLOTS)
             span, lead = (panel, stop, ahead, stride), _member(block, own[0], shift, margin)
             if len(own) == 1:
@@ -221,12 +222,12 @@ def _search(
 
         if done > 1:
             _sort_by_list(ordered, visits[:planned], starts)
-        _scan(block, coded, scoring, (ordered if done > 1 else visits)[:planned], held, np.int64(0), reach[1])
+        _scan(block, coded, scoring, (ordered if done > 1 else visits)[:planned], held, _ZERO, reach[1])
         left = 0
         for place, number in enumerate(active):
             query, is_unfinished = block.queries[number], True
             if place < done:
-                settle(scoring, query, number, held, number, np.int64(0))
+                settle(scoring, query, number, held, number, _ZERO)
                 has_lists_left = query.probed < len(coded.bounds) - 1
                 is_unfinished = has_lists_left and _needed_nearness(query, reach[0]) < query.reached
             active[left] = number
@@ -253,7 +254,7 @@ def _start(active: Array, block: _Block, coded: Coded, given: tuple[Array, Array
 @helper
 def _finish(hit_score: Array, block: _Block, scoring: Scoring) -> int:
     """Turn the keys into rows and scores, and count them."""
-    keys, k, count = scoring.keys, scoring.k, scoring.total[0]
+    keys, k, count = scoring.keys, scoring.k, int(scoring.total[0])
     for number in range(len(block.queries) if k else 0):
         heap = keys[number * k : number * k + block.queries[number].hits]
         sort_heap(heap, len(heap))
@@ -290,8 +291,8 @@ def _new_block(count: int, coded: Coded, room: int) -> _Block:
 @allocating_kernel
 def fill_nearness(nearness: Array, lengths: Array, queries: Array, coded: Coded) -> None:
     """Give each query's nearness to each list as a search finds it, and the query's length."""
-    block, numbers = _new_block(len(queries), coded, np.int64(0)), np.arange(len(queries))
-    for number in numbers:
+    block, numbers = _new_block(len(queries), coded, _ZERO), np.arange(len(queries))
+    for number in range(len(queries)):
         _prepare(block, coded, queries, number)
         _scan_planes(block, coded, numbers[number : number + 1])
         _find_nearness(block, coded, 0, block.queries[number].along_mean)

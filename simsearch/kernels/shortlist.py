@@ -90,10 +90,10 @@ def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
                 fetch_soon(matrix, np.int64(rows[place + _ROWS_AHEAD]) * width + element)
         if place < 0:
             continue
-        row = np.int64(rows[place])
+        row: Any = np.int64(rows[place])
         require_intact(matrix, scoring.checksums, row)
         exact = cosine_of(queries, number, matrix, row) if scoring.cosine else dot_of(queries, number, matrix, row, 1.0)
-        score = np.float32(exact) + np.float32(0.0)  # -0.0 must tie with 0.0
+        score: Any = np.float32(exact) + np.float32(0.0)  # -0.0 must tie with 0.0
         if not query.cutoff <= score <= ceiling:
             continue
         if k:

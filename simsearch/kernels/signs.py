@@ -10,7 +10,7 @@ and its error has a standard deviation of about `ERROR` f times the length of th
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,7 @@ def code_planes(panels: Array, signs: Array, scales: Array) -> None:
 
 
 @helper
-def fill_tables(tables: Array, work: Array) -> tuple[float, float]:
+def fill_tables(tables: Array, work: Array) -> tuple[Any, Any]:
     """Round the sums that each nibble can stand for, for the query in `work[0]`. Return their step and zero point.
 
     q·s is then the step times the sum of a row's entries, plus the zero point.

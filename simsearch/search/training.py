@@ -34,7 +34,7 @@ _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 _NEAR_COPY = 0.03
 _LISTS_SHARE, _LOOSER_SHARE = 0.85, 1.05  # of the hits that may be missed, those that may lie in unprobed lists
 _AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
-_BLOCK_BYTES = 96 << 20
+_BLOCK_BYTES, _COPIED_BLOCK_BYTES = 96 << 20, 32 << 20  # rows from a file are copied
 
 
 def check_recall(recall: float) -> float:
@@ -72,7 +72,8 @@ def _directions(rows: Rows) -> Rows:
 
 
 def _spans(rows: Rows) -> list[tuple[int, int]]:
-    return parallel.spans(len(rows), max(1, _BLOCK_BYTES // (4 * rows.width)))
+    block_bytes = _COPIED_BLOCK_BYTES if len(rows.checksums) else _BLOCK_BYTES
+    return parallel.spans(len(rows), max(1, block_bytes // (4 * rows.width)))
 
 
 def _assign(rows: Rows, centroids: Array, held_out: Array, advance: Callable[[float], None]) -> tuple[Array, Array]:
@@ -100,15 +101,15 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
         if not np.nanmax(np.abs(arrays["weights"])) < HUGE:  # such rows' estimates could overflow
             return None
         shuffled = _shuffled(rows)
-        own_rows = shuffled[:SAMPLE_QUERIES].astype(np.int64) if sample is None else None
-        queries = sample if own_rows is None else rows.take(own_rows)
+        held_out = shuffled[:SAMPLE_QUERIES].astype(np.int64)
+        queries, own_rows = (rows.take(held_out), held_out) if sample is None else (sample, None)
         spans = _spans(rows)
         true = _true_hits([_Block(rows, slice(*span), advance) for span in spans], queries, own_rows)
         few = np.array_split(np.sort(shuffled[::-THINNING]), -(-len(spans) // THINNING))
         thinned = _true_hits([_Block(rows, numbers, advance) for numbers in few], queries, own_rows)
     told = [hits if sample is not None else _without_near_copies(hits, queries) for hits in (true, thinned)]
-    evidence = [_evidence(Lists(arrays), lists, queries, hits) for hits in told]
-    if not all(len(part.score) for part in evidence):
+    shallow, deep = (_evidence(Lists(arrays), lists, queries, hits) for hits in told)
+    if not (len(shallow.score) and len(deep.score)):
         return None
 
     counts, tenth = np.bincount(true.query, minlength=len(queries)).clip(max=10), true.kth_scores(len(queries), 10)
@@ -119,7 +120,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
         recalls: Array = found[counts > 0] / counts[counts > 0]
         return recalls
 
-    settings = _calibrate(partial(fit_rules, *evidence, list_count=len(centroids)), recalls_with, recall)
+    settings = _calibrate(partial(fit_rules, shallow, deep, list_count=len(centroids)), recalls_with, recall)
     return None if settings is None else Lists(arrays | settings)
 
 

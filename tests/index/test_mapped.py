@@ -114,7 +114,8 @@ def test_reading_a_row_does_not_copy_the_others(whole):
 def test_a_loaded_index_searches_with_its_saved_codes(whole, mmap, monkeypatch):
     monkeypatch.setattr("simsearch.search.corpus.code", None)
     index = ss.Index.load(whole, mmap=mmap)
-    assert [index.search(FRAME[row], k=1)["id"].item() for row in range(10)] == list(range(10))
+    found_itself = [index.search(FRAME[row], k=1)["id"].item() == row for row in range(200)]
+    assert np.mean(found_itself) >= (1 if index.recall == 1 else 0.85)
     (segment,) = index.snapshot.segments
     assert segment.lists is not None or segment.corpus.has_codes == (instruction_set() is not None)
 

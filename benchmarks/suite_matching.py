@@ -5,6 +5,7 @@ The peer is dedupe 3.0.3, which needs BTrees 6.0. It is left out if it is not in
 
 import os
 import resource
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from benchmarks.harness import Case, Contender
 from tests.labeling.records import Task, answer, products, two_tables
 
 LARGE_ROWS = 100_000
-PEER_BYTES = 6 << 30
+PEER_BYTES, PEER_SECONDS = 6 << 30, 30
 
 
 def walmart_amazon() -> Task:
@@ -46,8 +47,15 @@ def peer_first_question():
 
         kinds = {name: dedupe.variables.String if name in texts else dedupe.variables.Price for name in task.fields}
         linker = dedupe.RecordLink([kind(name, has_missing=True) for name, kind in kinds.items()])
-        linker.prepare_training(left, right)
-        return len(linker.uncertain_pairs())
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(PEER_SECONDS)
+        try:
+            linker.prepare_training(left, right)
+            return len(linker.uncertain_pairs())
+        except KeyboardInterrupt:
+            return "stopped before its first question, so the ratio is a lower bound"
+        finally:
+            signal.alarm(0)
 
     return first_question
 

@@ -1,6 +1,6 @@
 """Which pairs are worth scoring: each record's nearest neighbours, by its text and by each vector column."""
 
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -48,7 +48,7 @@ def _neighbours(ours: Side, theirs: Side, recall: float, effort: Effort) -> Foun
         hits = join(
             queries, corpus, "vector", k=depth + itself, by=by, recall=recall, max_pairs=None, memory=_SEARCH_MEMORY
         )
-        return cast(pl.DataFrame, hits.select("row", "row_right", "score", pl.col("rank").cast(pl.Int64) - itself))
+        return hits.select("row", "row_right", "score", pl.col("rank").cast(pl.Int64) - itself)
 
     wanted = max(_SMALL_SEARCH, LARGE_DEPTH * min(len(queries), len(corpus)))
     first_depth = depth = max(1, min(MOST_DEPTH, wanted // max(1, len(queries))) // (2 if effort == "light" else 1))
@@ -75,6 +75,6 @@ def search(sides: list[Side], recall: float, effort: Effort) -> Found:
         return Found(a[a != b], b[a != b], f"each record's {note}")
     order = sorted((0, 1), key=lambda side: len(sides[side].vectors))[:1] if effort == "light" else [0, 1]
     found = {("left", "right")[side]: _neighbours(sides[side], sides[1 - side], recall, effort) for side in order}
-    a, b, _ = zip(*found.values(), strict=True)
+    firsts, seconds, _ = zip(*found.values(), strict=True)
     note = " and ".join(f"each {name} record's {each.note}" for name, each in found.items())
-    return Found(np.concatenate(a), np.concatenate(b), note)
+    return Found(np.concatenate(firsts), np.concatenate(seconds), note)

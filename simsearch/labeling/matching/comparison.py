@@ -109,8 +109,13 @@ class Comparison:
                 yield f"the vectors in {name!r}", field.columns, filled, "usual" if texts else "deep"
         numbers = [field.waves() for field in self._fields.values() if isinstance(field, NumberField)]
         if numbers and "text" not in kinds.values():
-            parts = self.records.split(np.hstack(numbers))
-            yield "the numbers and dates", list(map(pl.Series, parts)), [part.any(axis=1) for part in parts], "usual"
+            waves, split = np.hstack(numbers), self.records.split
+            yield (
+                "the numbers and dates",
+                list(map(pl.Series, split(waves))),
+                split(np.abs(waves).sum(axis=1) > 0),
+                "usual",
+            )
 
     def _find_candidates(self, single: tuple[bool, bool], recall: float) -> tuple[Array, Array, list[str]]:
         records, found, notes = self.records, [], []

@@ -198,7 +198,7 @@ class NumberField:
         """Return a short vector for each row, whose cosine with another falls as their ranks move apart."""
         ranks = (self._below + self._up_to) / (2 * self._count)
         angles = np.pi * ranks[:, None] * 2.0 ** np.arange(_OCTAVES)
-        return np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32) * self._present[:, None]
+        return np.where(self._present[:, None], np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32), 0)
 
     def compare(self, a: Array, b: Array) -> Signals:
         x, y = self._values[a], self._values[b]

@@ -79,7 +79,7 @@ def _plain_weights(names: list[Signal]) -> Array:
         _RECORD_WEIGHTS.get(name, 0) if field == WHOLE_RECORD else _FIELD_WEIGHTS.get(name, 0) / fields
         for field, name in names
     ]
-    return np.array(weights) / sum(weights)
+    return np.asarray(np.divide(weights, sum(weights)))
 
 
 def _seems_single(graph: Graph, lists: _Lists) -> tuple[bool, bool]:

@@ -31,7 +31,11 @@ def first_partners(pairs: Numbered, single: tuple[bool, bool]) -> Array:
 
 
 def _is_from_pairs(id_a: pl.Series, id_b: pl.Series) -> bool:
-    return id_a.name == "id_a" and id_a.dtype == id_b.dtype and not id_a.dtype.is_nested() and (id_a < id_b).all()
+    """Two tables often count their rows alike, but seldom give different things the same name."""
+    if id_a.name != "id_a" or id_a.dtype != id_b.dtype or id_a.dtype.is_nested():
+        return False
+    are_names = id_a.dtype == pl.String and id_a.cast(pl.Float64, strict=False).count() == 0
+    return (id_a != id_b).all() if are_names else (id_a < id_b).all()
 
 
 def assign(
@@ -60,7 +64,8 @@ def assign(
         left_id: The column of left ids. By default `id_a`, or `id` in the result of `join`.
         right_id: The column of right ids. By default `id_b`, or `left_id` plus "_right".
         same_table: Whether both columns name rows of one table, so that a row has one partner in all. By default they
-            do if `id_a` is below `id_b` in every pair, as when `pairs` is given row numbers or sorted ids.
+            do if they look like the result of `pairs`: numbers with `id_a` always below `id_b`, or names that are never
+            paired with themselves.
 
     Returns:
         The rows of `pairs` that are kept, in their order, with all their columns.

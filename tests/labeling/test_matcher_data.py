@@ -128,6 +128,7 @@ def test_a_csv_file_gives_what_its_typed_table_gives(shape, tmp_path):
     ("left", "right", "kind"),
     [
         (["$1,299.00", "$5.50", "$70"], ["1.299,00 €", "5,50 €", "70 €"], "number"),
+        (["12.50", "3.25", "1,5"], [12.5, 3.25, 1000.0], "number"),
         ([1299, 5, 70], [1299.0, 5.0, 70.0], "number"),
         ([date(2001, 2, 3), date(1990, 1, 1), None], ["2001-02-03", "1990-01-01 00:00", ""], "date"),
         (pl.Series(["Crème Brûlée", "ÅNGSTRÖM", "x"], dtype=pl.Categorical), ["creme brulee", "angstrom", "x"], "text"),

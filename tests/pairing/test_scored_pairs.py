@@ -42,6 +42,8 @@ def test_assign_takes_the_results_of_join_and_pairs():
     assert joined["id"].n_unique() == joined["id_right"].n_unique() == len(joined) == 20
     within = ss.assign(ss.pairs(table, "emb", k=39))
     assert sorted([*within["id_a"], *within["id_b"]]) == list(range(40))
+    named = ss.assign(ss.pairs(table.select("emb", id="row " + pl.col("id").cast(str)), "emb", k=39, id="id"))
+    assert named["score"].equals(within["score"])
 
 
 def test_assign_with_distances_thresholds_and_nulls():

@@ -69,7 +69,9 @@ def _as_numbers(column: pl.Series) -> pl.Series:
     """Read numbers, also from text such as "$1,299.00" or "1.299,00 €". Anything else is null."""
     if not column.dtype.is_numeric():
         cells = as_text(column).str.replace_all(r"[\p{Sc}\s%']", "")
-        has_decimal_comma = cells.str.contains(r",(\d{1,2}|\d{4,})$|\.\d{3},").any()
+        has_decimal_comma = (
+            cells.str.contains(r",(\d{1,2}|\d{4,})$").sum() > cells.str.contains(r"\.(\d{1,2}|\d{4,})$").sum()
+        )
         cells = cells.str.replace_all(".", "", literal=True) if has_decimal_comma else cells
         column = cells.str.replace_all(",", "." if has_decimal_comma else "", literal=True)
     return column.cast(pl.Float64, strict=False)

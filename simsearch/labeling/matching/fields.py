@@ -26,6 +26,7 @@ LONG_TEXT_BYTES = 150  # on average; such a field is prose, in which character n
 MOST_CHARACTERS = 2000  # of a cell that are compared
 _PARSED_SHARE = 0.9  # of a text column's cells that must read as numbers or dates
 _DISTINCT_SHARE = 0.3
+_DATE_LAYOUTS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%B-%Y", "%B-%d-%Y")
 _QUANTILES = 1024
 _OCTAVES = 5
 _VECTOR_BYTES_AT_ONCE = 8 << 20
@@ -77,15 +78,26 @@ def _as_numbers(column: pl.Series) -> pl.Series:
     return column.cast(pl.Float64, strict=False)
 
 
+def _as_dates(column: pl.Series) -> pl.Series:
+    """Read text in the layout that fits most cells. If day first and month first fit as well, nothing is read."""
+    if column.dtype in (pl.Date, pl.Datetime):
+        return column
+    cells = as_text(column).str.extract(r"^(\d{4}\W\d\d?\W\d\d?|\w{1,9}\W\w{1,9}\W{1,2}\d{4})(?:[ T]\d\d?:.*)?$")
+    cells = cells.str.replace_all(r"\W+", "-")
+    readings = (cells.str.to_date(layout, strict=False) for layout in _DATE_LAYOUTS)
+    best, second = sorted(readings, key=pl.Series.null_count)[:2]
+    return best.clear(len(best)) if best.count() == second.count() and not best.equals(second) else best
+
+
 def _as_days(column: pl.Series) -> pl.Series:
-    if column.dtype not in (pl.Date, pl.Datetime):
-        column = as_text(column).str.head(10).str.to_date("%Y-%m-%d", strict=False)
-    return column.cast(pl.Datetime("ms")).cast(pl.Int64) / 86_400_000
+    return _as_dates(column).cast(pl.Datetime("ms")).cast(pl.Int64) / 86_400_000
 
 
 def _spelled(kind: Kind, column: pl.Series) -> pl.Series:
-    """Return a column as text, in which equal numbers read the same however they were written."""
+    """Return a column as text, in which equal numbers and dates read the same however they were written."""
     cells = as_text(column)
+    if kind == "date":
+        return _as_dates(column).cast(pl.Date).cast(pl.String).fill_null(cells)
     if kind != "number" or column.dtype.is_integer():
         return cells
     numbers = _as_numbers(column)

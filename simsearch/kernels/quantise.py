@@ -68,31 +68,26 @@ def code_rows(
     centre_norm = math.sqrt(centre_squares)
 
     for row in range(len(matrix)):
-        lanes = full(0.0)
+        top = lanes = full(0.0)
         for start in range(0, width, LANES):
             read_ahead(matrix, row, start)
             x = load(matrix, row, start)
-            lanes = add_product(x, x, lanes)
+            top, lanes = larger(magnitude(x - load(centre, 0, start)), top), add_product(x, x, lanes)
         length = math.sqrt(total(lanes))
-        factor = full(1.0 / length if unit and length else 1.0)
+        factor = 1.0 / length if unit and length else 1.0
+        scale = np.float64(np.float32(max((largest(top) + abs(factor - 1) * length) / levels, 1e-30)))
 
-        top = squares = along_centre = full(0.0)
+        squares = along_centre = lost = code_sum = full(0.0)
         for start in range(0, width, LANES):
             mu = load(centre, 0, start)
-            v = load(matrix, row, start) * factor - mu
-            top, squares = larger(magnitude(v), top), add_product(v, v, squares)
-            along_centre = add_product(v, mu, along_centre)
-        scale = np.float64(np.float32(max(largest(top) / levels, 1e-30)))
-
-        lost = code_sum = full(0.0)
-        for start in range(0, width, LANES):
-            v = load(matrix, row, start) * factor - load(centre, 0, start)
+            v = load(matrix, row, start) * full(factor) - mu
+            squares, along_centre = add_product(v, v, squares), add_product(v, mu, along_centre)
             rounded = nearest_whole(v * full(1.0 / scale))
             if levels == FINE_LEVELS:
                 store(coded, row, TERMS + start, rounded)
             else:
                 store(codes, row, 4 * TERMS + start, rounded + full(offset))
-            residue = v - rounded * full(scale)
+            residue = add_product(rounded, full(-scale), v)
             lost, code_sum = add_product(residue, residue, lost), code_sum + rounded
 
         norm, bias = math.sqrt(total(squares)), total(along_centre)

@@ -13,7 +13,7 @@ from simsearch.kernels.tile import PANEL_ROWS
 from simsearch.search.rows import Rows
 
 _CENTRE_SAMPLE = 63
-_STRETCH_NUMBERS = 1 << 17  # coded at a time, which stay in the second-level cache
+_STRETCH_NUMBERS = 1 << 19
 
 
 def matrix_of(rows: Rows, numbers: Array) -> Array:
@@ -35,8 +35,14 @@ def centre_of(rows: Rows, order: Array) -> Array:
     return frozen(centre if np.square(centre).sum() < HUGE**2 else np.zeros_like(centre))
 
 
-def pack(rows: Rows, order: Array, words: int, code_stretch: Callable[[Array, Array, slice], None]) -> Array:
-    """Return codes in panels. `code_stretch(coded, matrix, panels)` fills in those of one stretch of the rows."""
+def pack(
+    rows: Rows,
+    order: Array,
+    words: int,
+    code_stretch: Callable[[Array, Array, slice], None],
+    numbers: int = _STRETCH_NUMBERS,
+) -> Array:
+    """Return codes in panels. `code_stretch(coded, matrix, panels)` fills in those of about `numbers` numbers."""
     packed = rows.allocate((-(-len(order) // PANEL_ROWS), words, PANEL_ROWS), np.dtype(np.float32))
 
     def fill(span: tuple[int, int]) -> None:
@@ -45,7 +51,7 @@ def pack(rows: Rows, order: Array, words: int, code_stretch: Callable[[Array, Ar
         code_stretch(coded, matrix_of(rows, order[first * PANEL_ROWS : stop * PANEL_ROWS]), slice(first, stop))
         packed.view(np.uint32)[first:stop] = coded.view(np.uint32).reshape(-1, PANEL_ROWS, words).transpose(0, 2, 1)
 
-    parallel.run(fill, parallel.spans(len(packed), max(6, _STRETCH_NUMBERS // PANEL_ROWS // max(rows.width, 16))))
+    parallel.run(fill, parallel.spans(len(packed), max(6, numbers // PANEL_ROWS // max(rows.width, 16))))
     return frozen(packed)
 
 

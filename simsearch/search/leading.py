@@ -25,6 +25,7 @@ _SHARES = (1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 5 / 12, 1 / 2)  # of the width, t
 # The axes come from one row in so many, within limits that are rows for each dimension. Threads share its parts.
 _SAMPLE_STRIDE, _LEAST_SAMPLE, _MOST_SAMPLE, _SAMPLE_PARTS = 12, 8, 30, 8
 _SMALL_SAMPLE = 96
+_CACHED_NUMBERS = 1 << 17  # so many stay in the second-level cache from one step of coding to the next
 _ROWS_PER_NEIGHBOUR = 2_000  # with fewer, the cut-offs stay too low
 _FIRST_MARGIN = 2.7  # in standard deviations of a query's scores
 
@@ -141,7 +142,7 @@ class Leading:
             terms = codes.packed[panels, :TERMS].transpose(0, 2, 1).reshape(-1, TERMS)
             leading._code(coded[: len(matrix)], matrix, np.array(terms, order="C"), of_queries=False)
 
-        packed = leading.arrays["leading"] = pack(rows, order, leading._words, code_stretch)
+        packed = leading.arrays["leading"] = pack(rows, order, leading._words, code_stretch, _CACHED_NUMBERS)
         reaches = packed[:: 1 + len(packed) // 256, TERMS + count // 4 + REACH :: DEPTH_TERMS, 0]
         leading.arrays["reaches"] = frozen(np.sort(reaches, axis=0)[len(reaches) // 2])
         return leading

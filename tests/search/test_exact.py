@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import simsearch as ss
@@ -39,7 +39,7 @@ def problems(draw):
     )
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(problems(), st.sampled_from([None, 1, 2, 10, 49, 70, 600]), st.booleans())
 def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
     corpus, queries, random = problem
@@ -51,7 +51,7 @@ def test_every_engine_returns_what_brute_force_does(problem, k, thresholded):
         assert as_tuples(search(Corpus(corpus), queries, k=k, threshold=threshold, engine=engine)) == expected, engine
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(
     problems(),
     st.sampled_from([None, 1, 5]),

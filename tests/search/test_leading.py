@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import simsearch as ss
@@ -74,7 +74,7 @@ def problems(draw):
     return rows_of(matrix, metric), rows_of(pool[random.integers(len(pool), size=query_count)], query_metric), random
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(problems(), st.sampled_from([None, 1, 10, 60]), st.sets(st.sampled_from(RULES), max_size=2), st.booleans())
 def test_leading_codes_give_what_brute_force_does(problem, k, rules, has_high_floors):
     corpus, queries, random = problem

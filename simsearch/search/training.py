@@ -32,7 +32,7 @@ _ROWS_PER_LIST, _FEWEST_ROWS_PER_LIST = 64, 12  # in the sample that is clustere
 _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
-_LISTS_SHARE, _LOOSER_SHARE = 0.85, 1.05  # of the hits that may be missed, those that may lie in unprobed lists
+_LISTS_SHARE = 0.85  # of the hits that may be missed, those that may lie in unprobed lists
 _AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
 _BLOCK_BYTES, _COPIED_BLOCK_BYTES = 96 << 20, 32 << 20  # rows from a file are copied
 
@@ -137,8 +137,9 @@ def _calibrate(
             break
     # A search chooses its lists before its cut-off is final, and so may probe well past what the rules need. A far
     # larger surplus is that of easy queries, and is kept for those that are not.
-    if _LISTS_SHARE / 2 < (1 - surely_reached(recalls)) / misses < _LISTS_SHARE:
-        looser = settings | {"depth_rules": fit(1 - _LOOSER_SHARE * misses)["depth_rules"]}
+    spent = (1 - surely_reached(recalls)) / misses
+    if 0.5 < spent < 0.85:
+        looser = settings | {"depth_rules": fit(1 - _LISTS_SHARE * misses * min(0.92 / spent, 1.25))["depth_rules"]}
         if surely_reached(looser_recalls := recalls_with(looser)) >= max(recall, 1 - misses):
             settings, recalls = looser, looser_recalls
     return settings | {"measured_recall": np.array(recalls.mean())} if recalls.mean() >= recall else None

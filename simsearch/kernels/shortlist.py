@@ -81,9 +81,9 @@ def _admit(scoring: Scoring, number: int, slots: Array) -> int:
 def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
     queries, matrix, k, width = scoring.queries, scoring.matrix, scoring.k, scoring.matrix.shape[1]
     heap, ceiling = scoring.keys[number * k : (number + 1) * k], ceiling_of(scoring.rules, number)
-    for row in rows:  # so that all their pages are looked up at once
-        fetch_soon(matrix, np.int64(row) * width)
-        fetch_soon(matrix, np.int64(row) * width + width - 1)
+    for coming in rows:  # so that all their pages are looked up at once
+        fetch_soon(matrix, np.int64(coming) * width)
+        fetch_soon(matrix, np.int64(coming) * width + width - 1)
     for place in range(-_ROWS_AHEAD, len(rows)):
         if place + _ROWS_AHEAD < len(rows):
             for element in range(16, width, 16):

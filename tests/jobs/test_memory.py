@@ -20,6 +20,9 @@ JOBS = {
     "join by distance": lambda path, memory: ss.join(VECTORS[:200], path, k=5, measure=ss.Euclidean(), memory=memory),
     "dedupe": lambda path, memory: ss.dedupe(path, threshold=0.9, memory=memory, out=path.with_name("out.parquet")),
     "mutual": lambda path, memory: ss.join(*[VECTORS[:2_000, :8]] * 2, k=800, mutual=True, how="semi", memory=memory),
+    "mining by class": lambda path, memory: ss.mine_negatives(
+        pl.DataFrame({"emb": VECTORS[:400], "kind": np.arange(400) // 2}), label="kind", n=60, memory=memory
+    ),
     "candidates": lambda path, memory: ss.join(
         *[VECTORS[:1_500, :8]] * 2, measure=ss.Manhattan(), candidates=700, memory=memory
     ),

@@ -19,6 +19,8 @@ from simsearch.search.hits import Hits, best, concatenate
 from simsearch.search.keyed_rows import KeyedRows
 from simsearch.tables.keys import Groups, common_type
 
+_QUERIES_SHARE = 4  # of the memory budget, for the hits that are searched to see if they copy a positive
+
 
 def _is_among(values: Array, ordered: Array) -> Array:
     if not len(ordered):
@@ -89,19 +91,21 @@ class ListedPositives(Positives):
             # Within one table, a row that lists an anchor as its positive is no negative for that anchor.
             pairs = np.concatenate([pairs, rows * row_count + owners])
         self._pairs, firsts = np.unique(pairs, return_index=True)
-        search.job.depends_on(self._pairs.tobytes(), (firsts < len(owners)).tobytes())
+        is_listed = firsts < len(owners)  # as opposed to only turned round
+        search.job.depends_on(self._pairs.tobytes(), is_listed.tobytes())
         self.groups, self.members = np.arange(anchors.table.rows), np.divmod(self._pairs, row_count)
-        found = Hits(
-            *self.members,
-            closeness_between(search.job, search.comparison, anchors, self.members[0], corpus, self.members[1]),
-        )
+        closeness = closeness_between(search.job, search.comparison, anchors, self.members[0], corpus, self.members[1])
+        found = Hits(*self.members, closeness)
         is_defined = ~np.isnan(found.score)
         self._known = best(found.take(is_defined), anchors.table.rows, None)
-        self.shown = best(found.take(is_defined & (firsts < len(owners))), anchors.table.rows, None)
+        self.shown = best(found.take(is_defined & is_listed), anchors.table.rows, None)
         self._known_places = self._places(self._known)
 
     def _places(self, hits: Hits) -> Array:
-        """Return numbers that rise along sorted hits, and lie as far apart as the cosines within one anchor's."""
+        """Lay all hits on one line, so that one binary search finds an anchor's hits with about the same cosine.
+
+        Anchors lie 8 apart, which no difference of cosines bridges. Under other measures, an anchor's hits coincide.
+        """
         return 8.0 * hits.query - (hits.score if self.copies.is_by_score else 0)
 
     def _have_vectors_of(self, hits: Hits) -> Array:
@@ -145,16 +149,21 @@ class ClassPositives(Positives):
         found = in_class.surviving_matches(Wanted(1, per_query=limits), lambda hits: ~copies.of_anchors(hits), spare=0)
         self.shown = concatenate([hits._replace(query=hits.query + block.start) for block, hits in found])
         by_class = replace(search.corpus, keys=(theirs.name,))
-        self._among_class = TableSearch(search.job, copies.comparison, replace(by_class), by_class)
+        asking = replace(by_class)  # another object, since this is no search of a table against itself
+        self._among_class = TableSearch(search.job, copies.comparison, asking, by_class)
 
     def _have_vectors_of(self, hits: Hits) -> Array:
+        """Search each hit's row among the rows of its anchor's class."""
         search, pairs = self._among_class, self.groups[hits.query] * len(self.copies.corpus) + hits.row
         _distinct, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
         is_copy, wanted = np.zeros(len(firsts), bool), Wanted(1, float(self.copies.least))
-        for chosen, rows, own in search.corpus.visit(search.job, hits.row[firsts], search.comparison, FIRST):
-            queries = KeyedRows(rows.take(own), self._labels[hits.query[firsts[chosen]]].to_frame())
-            for _part, found in search.run(
-                [(InMemory(queries, slice(0, len(own))), search.parts)], wanted, ResultLimit(None)
-            ):
-                is_copy[chosen[found.query]] = True
+        # A row is a query once for each class that found it, so there can be far more queries than rows.
+        step = max(1, search.job.memory // _QUERIES_SHARE // search.comparison.row_bytes(search.corpus.type, FIRST))
+        for visited, rows, own in search.corpus.visit(search.job, hits.row[firsts], search.comparison, FIRST):
+            for start in range(0, len(own), step):
+                chosen = visited[start : start + step]
+                classes = self._labels[hits.query[firsts[chosen]]].to_frame()
+                queries = InMemory(KeyedRows(rows.take(own[start : start + step]), classes), slice(0, len(chosen)))
+                for _part, found in search.run([(queries, search.parts)], wanted, ResultLimit(None)):
+                    is_copy[chosen[found.query]] = True
         return is_copy[places]

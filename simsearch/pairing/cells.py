@@ -65,7 +65,10 @@ class Cells:
 
 
 class _Evidence(NamedTuple):
-    """Matches of the sample queries. For each, and from either end if it can be found from both, what it needs."""
+    """The exact matches of the sample queries, and how far a query has to look to find each.
+
+    `place` and `gap` have a second row, for the other end of each pair, if a pair can be found from both ends.
+    """
 
     query: Array
     weight: Array  # how many of the query's matches it stands for
@@ -146,7 +149,8 @@ class CellChooser:
         homes = cells.ranked(everyone, 1)[0][training.rows.defined, 0]
         sizes = np.bincount(homes, minlength=len(cells.centroids)) * (self._row_count / len(training))
 
-        order = (asked := _distinct(queries))[np.argsort(numbers[asked])]
+        asked = _distinct(queries)
+        order = asked[np.argsort(numbers[asked])]
         chosen = self._least_overlap(cells, sizes, unit, numbers[order], queries.take(order), key_share)
         return None if chosen is None else (chosen, sizes)
 
@@ -163,6 +167,7 @@ class CellChooser:
     def _least_overlap(
         self, cells: Cells, sizes: Array, training: Rows, numbers: Array, queries: KeyedRows, key_share: float
     ) -> Cells | None:
+        """Return the cheapest cap and margin on visits that reach the recall; None if an exact search is cheaper."""
         caps = [cap for cap in _VISIT_CAPS if cap == 1 or self._saving(cap, cap * np.median(sizes), key_share) > 0]
         unit = cells.directions(queries.rows)
         nearest, cosines = cells.ranked(unit, min(caps[-1], len(sizes)))
@@ -186,14 +191,9 @@ class CellChooser:
             margin = float(margins[bisect_left(margins, True, key=partial(is_enough, cap))])
             is_visited = (gaps[:, :cap] <= margin) & (nearest[:, :cap] >= 0)
             visits, rows_met = is_visited.sum() / len(gaps), sizes[nearest[:, :cap][is_visited]].sum() / len(gaps)
-            options.append(
-                (
-                    self._saving(visits, rows_met, key_share) - self._query_count * (cap - visits) * _VISIT_COST,
-                    cap,
-                    margin,
-                    visits,
-                )
-            )
+            unused_visits = self._query_count * (cap - visits)  # these cells are still ranked and stored
+            saving = self._saving(visits, rows_met, key_share) - unused_visits * _VISIT_COST
+            options.append((saving, cap, margin, visits))
         if not options or max(options)[0] <= 0:
             return None
         _saving, cap, margin, visits = max(options)

@@ -118,13 +118,8 @@ def cluster(
                     is_undefined = part["row"] < 0
                     undefined.append(int(is_undefined.sum()))
                     advance(len(block))
-                    yield (
-                        block.block,
-                        [
-                            with_gaps(part["row"], is_undefined).alias(cluster),
-                            with_gaps(part["score"], is_undefined).alias(score),
-                        ],
-                    )
+                    clusters, scores = with_gaps(part["row"], is_undefined), with_gaps(part["score"], is_undefined)
+                    yield block.block, [clusters.alias(cluster), scores.alias(score)]
 
         result = job.deliver_extended(side.table, columns())
         report_undefined(side.type.name, sum(undefined))

@@ -90,7 +90,6 @@ def partners_by_component(search: TableSearch, threshold: float) -> Partners:
         groups.link(hits.query + block.start, hits.row)
     firsts = groups.firsts(everyone := np.arange(side.table.rows))
     members = np.flatnonzero(firsts != everyone)
-    partners.record(
-        Hits(members, firsts[members], closeness_between(search.job, comparison, side, firsts[members], side, members))
-    )
+    closeness = closeness_between(search.job, comparison, side, firsts[members], side, members)
+    partners.record(Hits(members, firsts[members], closeness))
     return partners

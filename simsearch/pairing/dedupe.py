@@ -63,7 +63,7 @@ def _reordered(search: TableSearch, order: Array, places: Array) -> Table:
     frames = (block.block.apply(columns, checked) for block in search.blocks)
     if side.table.in_memory:
         return FrameTable(pl.concat(frames)[order])
-    place = "place" + "_" * max(map(len, columns))
+    place = "place" + "_" * max(map(len, columns))  # longer than any column's name
     placed = (
         frame.hstack([pl.Series(place, places[block.numbers])])
         for block, frame in zip(search.blocks, frames, strict=True)
@@ -202,17 +202,15 @@ def dedupe(
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
             ordered = open_side(job, _reordered(as_given, order, places), side.on, by)
-            search, may_keep = (
-                PartitionedSearch(job, comparison, ordered, ordered, recall, operand=SECOND),
-                may_keep[order],
-            )
+            search = PartitionedSearch(job, comparison, ordered, ordered, recall, operand=SECOND)
+            may_keep = may_keep[order]
         job.depends_on(least, recall, bool(components), np.packbits(may_keep).tobytes())
         if components:
             partners = partners_by_component(search, least)
             limit.add(int(np.count_nonzero(partners.row >= 0)))
         else:
             partners = partners_in_order(search, least, may_keep, limit)
-        if order is not None:
+        if order is not None:  # back to the input's order
             partners = Partners(np.where(partners.row < 0, -1, order[partners.row])[places], partners.closeness[places])
         if history is not None:
             partners = history.combined(partners)

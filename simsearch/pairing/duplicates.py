@@ -15,8 +15,7 @@ from simsearch.kernels.jit import Array
 from simsearch.pairing.partitioned import Partition, PartitionedSearch, each_pair_once, later_first
 from simsearch.pairing.table_search import TableSearch
 from simsearch.progress import progress
-from simsearch.search.by_distance import first_few
-from simsearch.search.copies import first_copies
+from simsearch.search.copies import first_copies, first_few
 from simsearch.search.driver import ResultLimit, Wanted, row_numbers
 from simsearch.search.hits import Hits, concatenate, merge
 from simsearch.search.keyed_rows import KeyedRows
@@ -66,10 +65,8 @@ def partners_within(earlier: KeyedRows, later: KeyedRows, may_keep: Array, thres
 
     # Once the first half is settled, a large group costs the second half one comparison per row.
     first, second = np.split(np.arange(count), [count // 2])
-    in_first, is_kept = (
-        partners_within(earlier.take(first), later.take(first), may_keep[first], threshold),
-        may_keep.copy(),
-    )
+    in_first = partners_within(earlier.take(first), later.take(first), may_keep[first], threshold)
+    is_kept = may_keep.copy()
     is_kept[in_first.query] = False
     kept = np.flatnonzero(is_kept[first])
     across = earlier.take(kept).search_some(later, second, k=1, threshold=threshold)
@@ -82,7 +79,7 @@ def partners_within(earlier: KeyedRows, later: KeyedRows, may_keep: Array, thres
 def _settle_block(
     copies_match: bool, earlier: KeyedRows, later: KeyedRows, *, may_keep: Array, threshold: float, **unused: Any
 ) -> Hits:
-    if copies_match and later.rows.width:
+    if copies_match and later.rows.width:  # of equal rows, only the first that may be kept can be anyone's partner
         may_keep = first_few(first_copies(later.rows.matrix, later.groups), 1, may_keep)
     return partners_within(earlier, later, may_keep, threshold)
 
@@ -110,9 +107,8 @@ def _block_by_block(search: TableSearch, threshold: float, may_keep: Array) -> P
             own, *earlier = search.partners(number, "earlier")
             earlier, found = [part for part in earlier if is_kept[part.numbers].any()], []
             for parts, wanted, stage in ((earlier, comparing, "compare"), ([own], settling, "settle")):
-                for _block, hits in search.run(
-                    [(block, parts)] if parts else [], wanted, no_limit, f"{stage}-{number}", advance
-                ):
+                plan = [(block, parts)] if parts else []
+                for _block, hits in search.run(plan, wanted, no_limit, f"{stage}-{number}", advance):
                     is_kept[row_numbers(block, hits.query)] = False
                     found.append(hits)
             partners.record(merge(found, len(block), 1), block.start)
@@ -128,6 +124,7 @@ def _of_asking_queries(corpus: KeyedRows, queries: KeyedRows, **options: Any) ->
 
 
 def _followers(corpus: KeyedRows, queries: KeyedRows, *, allowed: Array, threshold: float, **unused: Any) -> Hits:
+    """Return the allowed rows of one part that repeat another of them. The rest are likely to be kept."""
     chosen = np.flatnonzero(allowed)
     rows = corpus.take(chosen)
     hits = partners_within(rows, rows, np.ones(len(chosen), bool), threshold)
@@ -149,7 +146,8 @@ def _deciding_pairs(partition: Partition, threshold: float, may_keep: Array, lim
         found = pairs(Wanted(None, threshold, method=_few_pairs_only), ResultLimit(few_pairs(count)), "all")
         return each_pair_once(concatenate(found), count)
 
-    known, is_hidden, is_kept = Hits.empty(), np.ones(count, bool), may_keep
+    known, is_kept = Hits.empty(), may_keep
+    is_hidden = np.ones(count, bool)  # the rows whose pairs are not all known yet
     for round in itertools.count():
         if not (is_picked := is_hidden & is_kept).any():
             break

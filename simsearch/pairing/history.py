@@ -39,10 +39,8 @@ class History(NamedTuple):
         is_stored = (self.partners.row >= 0) & (self.partners.closeness >= in_batch.closeness)
         is_last_resort = ~is_stored & (in_batch.row < 0) & (self.last_resorts.row >= 0)
         for chosen, stored in ((is_stored, self.partners), (is_last_resort, self.last_resorts)):
-            in_batch.row[chosen], in_batch.closeness[chosen] = (
-                stored.row[chosen] + len(chosen),
-                stored.closeness[chosen],
-            )
+            in_batch.row[chosen] = stored.row[chosen] + len(in_batch.row)
+            in_batch.closeness[chosen] = stored.closeness[chosen]
         return in_batch
 
 
@@ -81,10 +79,8 @@ def search_history(
     search = TableSearch(job, compare(job, measure, stored, batch), batch, stored, operand=SECOND, name="history")
 
     own_rows = stored.index.rows_of(ids)
-    is_unchanged, is_repeated = (
-        _stored_unchanged(job, batch, stored, own_rows, index.metric),
-        np.zeros(len(stored_ids), bool),
-    )
+    is_unchanged = _stored_unchanged(job, batch, stored, own_rows, index.metric)
+    is_repeated = np.zeros(len(stored_ids), bool)
     is_repeated[own_rows[is_unchanged]] = True
 
     def best_among(allowed: Array, asking: Array) -> Partners:

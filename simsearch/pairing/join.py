@@ -130,17 +130,14 @@ def join(
 
     with Job("join", out=out, memory=memory, executor=executor, work_dir=work_dir) as job:
         queries = source_of(left, left_on)
-        corpus = (
-            None if right is left and index is None else source_of(right if index is None else index, right_on, where)
-        )
-        if corpus is not None:
+        corpus = None  # one object on both sides is opened once, since it may be a stream
+        if right is not left or index is not None:
+            corpus = source_of(right if index is None else index, right_on, where)
             queries.meet(left_keys, corpus, right_keys)
         ours = open_side(job, queries, left_on, left_keys, name="left", preferred=None if index is None else index.on)
         theirs = open_side(job, corpus or source_of(ours.table, None, where), right_on, right_keys, name="right")
-        search, columns = (
-            RankedSearch(job, ranking, ours, theirs),
-            JoinColumns(Naming(how, vectors, suffix, score, rank), ours, theirs),
-        )
+        search = RankedSearch(job, ranking, ours, theirs)
+        columns = JoinColumns(Naming(how, vectors, suffix, score, rank), ours, theirs)
         limit = ResultLimit(max_pairs, pair_bytes=columns.pair_bytes if out is None else 0)
         most_bytes = None if out is None else job.memory // _WRITTEN_SHARE
         result = job.deliver(

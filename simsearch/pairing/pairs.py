@@ -27,7 +27,7 @@ def _unordered(block: VectorBlock, hits: Hits, table_rows: int) -> pl.DataFrame:
 
 
 def _each_once(frames: Iterable[pl.DataFrame], mutual: bool, limit: ResultLimit) -> Iterator[pl.DataFrame]:
-    """A pair that both its rows found has one score, so sorting made the two neighbours. Keep one of them."""
+    """Drop the repeats of pairs that both rows found, or under `mutual` keep only those. Sorting put them together."""
     for frame in frames:
         a, b = frame["a"].to_numpy(), frame["b"].to_numpy()
         is_second = np.zeros(len(a), bool)
@@ -114,11 +114,10 @@ def pairs(
         ids, search = side.read_ids(id), RankedSearch(job, ranking, side, side)
         final_limit = ResultLimit(max_pairs, pair_bytes=2 * side.gathered_bytes(extra) if out is None else 0)
         is_half = ranking.k is None and candidates is None  # a threshold alone needs only half of the comparisons
-        found = (
-            search.earlier(final_limit)
-            if is_half
-            else search.others(ResultLimit(None if mutual else max_pairs, slack=2))
-        )
+        if is_half:
+            found = search.earlier(final_limit)
+        else:  # both rows may find a pair
+            found = search.others(ResultLimit(None if mutual else max_pairs, slack=2))
         ordered = sorted_frames(job, (_unordered(*each, side.table.rows) for each in found), ["cost", "a", "b"])
 
         def named(frame: pl.DataFrame) -> pl.DataFrame:

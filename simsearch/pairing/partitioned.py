@@ -41,7 +41,8 @@ class _HitsByBlock:
             hits = hits.take(np.argsort(hits.query))
         cuts = [*np.searchsorted(hits.query, self._starts), len(hits.query)]
         for number, held in enumerate(self._held):
-            held += [hits.take(slice(cuts[number], cuts[number + 1]))] if cuts[number] < cuts[number + 1] else []
+            if cuts[number] < cuts[number + 1]:
+                held.append(hits.take(slice(cuts[number], cuts[number + 1])))
         self._held_bytes += sum(column.nbytes for column in hits)
         if self._held_bytes > self._job.memory // _HELD_SHARE:
             for number, held in enumerate(self._held):
@@ -71,11 +72,9 @@ class Partition:
 
     def __init__(self, search: TableSearch, cells: Cells, sizes: Array) -> None:
         self._search, job = search, search.job
-        self._folder = (
-            f"{job.parts_folder if job.durable else job.folder}/{search.name}-cells"
-            if len(search.corpus_blocks) > 1
-            else None
-        )
+        self._folder = None
+        if len(search.corpus_blocks) > 1:
+            self._folder = f"{job.parts_folder if job.durable else job.folder}/{search.name}-cells"
         self._buckets = self._in_place(cells) if self._folder is None else self._spilled(cells, sizes)
         for blocks in (search.blocks, search.corpus_blocks):
             blocks[0].last_loaded.entry = None
@@ -86,9 +85,8 @@ class Partition:
             return [replace(block, reading=reading, last_loaded=last_loaded) for block in blocks]
 
         search, queries = self._search, in_cells(self._search.blocks, True)
-        return [
-            _Bucket(queries if search.queries is search.corpus else in_cells(search.corpus_blocks, False), queries, [])
-        ]
+        rows = queries if search.queries is search.corpus else in_cells(search.corpus_blocks, False)
+        return [_Bucket(rows, queries, [])]
 
     def _spilled(self, cells: Cells, sizes: Array) -> list[_Bucket]:
         search, most_rows = self._search, max(map(len, self._search.corpus_blocks))
@@ -97,18 +95,13 @@ class Partition:
         def spill(blocks: list[VectorBlock], name: str, visiting: bool) -> SpilledTable:
             table = SpilledTable(search.comparison.arranger(1 - search.operand), max(map(len, blocks)))
             paths = {block: f"{self._folder}/{name}-{block.start}" for block in blocks}
-            tasks = (
-                (
-                    block,
-                    Task(
-                        f"{search.name}-cells/{name}-{block.start}",
-                        partial(spill_block, block, cells, buckets, visiting, path),
-                    ),
-                )
-                for block, path in paths.items()
-            )
+
+            def task(block: VectorBlock) -> tuple[VectorBlock, Task]:
+                call = partial(spill_block, block, cells, buckets, visiting, paths[block])
+                return block, Task(f"{search.name}-cells/{name}-{block.start}", call)
+
             with search.job.progress("Partitioning", len(blocks)) as advance:
-                for block, part in search.job.map(tasks):
+                for block, part in search.job.map(map(task, blocks)):
                     table.add(block, paths[block], part)
                     search.undefined[block.block] = int(part["undefined"])
                     advance(1)
@@ -187,9 +180,8 @@ class PartitionedSearch(TableSearch):
         if self.comparison.form is None and widths[0] != widths[1]:
             return None
         both_ways = wanted.scope == "earlier"
-        chosen = CellChooser(
-            self, wanted._replace(scope="others") if both_ways else wanted, self._recall, both_ways=both_ways
-        ).choose()
+        searched = wanted._replace(scope="others") if both_ways else wanted
+        chosen = CellChooser(self, searched, self._recall, both_ways=both_ways).choose()
         return None if chosen is None else Partition(self, *chosen)
 
     def matches(self, wanted: Wanted, limit: ResultLimit) -> Matches:

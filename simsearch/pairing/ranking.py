@@ -64,7 +64,8 @@ class RankedSearch:
 
     def __init__(self, job: Job, ranking: Ranking, left: Side, right: Side) -> None:
         self._job, self._ranking, self._left, self._right = job, ranking, left, right
-        self.comparison = self._searched = compare(job, ranking.measure, left, right)
+        # The two differ under `candidates`: one finds the shortlist, and the other gives the reported scores.
+        self._searched = self.comparison = compare(job, ranking.measure, left, right)
         if ranking.candidates is not None and (self.comparison.is_cosine or ranking.measure == Dot()):
             raise OptionError(
                 Option("candidates"), " re-ranks the nearest rows by another measure; this one finds them itself"
@@ -113,19 +114,17 @@ class RankedSearch:
         if wanted.threshold is not None or search.queries.keys or self.comparison.form is None or limit.left is None:
             return
         k, sides = wanted.k or search.corpus.table.rows, (search.blocks, search.corpus_blocks)
-        if (
-            wanted.scope in ("any", "others")
-            and search.queries.table.rows * min(k, search.corpus.table.rows) > limit.left
-        ):
+        most_pairs = search.queries.table.rows * min(k, search.corpus.table.rows)
+        if wanted.scope in ("any", "others") and most_pairs > limit.left:
             queries, rows = (sum(len(block) - block.load().rows.undefined for block in blocks) for blocks in sides)
             if queries * min(k, rows - (wanted.scope == "others")) > limit.left:
                 raise limit.error()
 
     def _reranked(self, search: TableSearch, block: VectorBlock, hits: Hits) -> Hits:
         closeness, own_rows = np.empty(len(hits.row), np.float32), hits.query + block.start
-        goes_first = (
-            own_rows < hits.row if self._left is self._right else np.full(len(own_rows), search.operand == FIRST)
-        )
+        goes_first = np.full(len(own_rows), search.operand == FIRST)
+        if self._left is self._right:  # the earlier row is the first operand
+            goes_first = own_rows < hits.row
         for chosen, first, second in ((goes_first, own_rows, hits.row), (~goes_first, hits.row, own_rows)):
             pairs = self._left, first[chosen], self._right, second[chosen]
             closeness[chosen] = closeness_between(self._job, self.comparison, *pairs)

@@ -113,7 +113,8 @@ class TableSearch:
         if self._segments is not None:
             return list(self._segments)
         ours, theirs = len(self.blocks), self.corpus_blocks
-        # Every block of either side has a partner whatever its keys, so that each is checked and counted.
+        # Each block of queries gets a share of the corpus whatever the keys, so that every block is read, checked and
+        # counted at least once.
         share = range(number * len(theirs) // ours, -(-(number + 1) * len(theirs) // ours))
         in_scope = {"earlier": range(number), "later": range(number, len(theirs))}.get(scope, range(len(theirs)))
         others = [theirs[other] for other in in_scope if other not in share and self._may_share_keys(number, other)]

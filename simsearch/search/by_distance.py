@@ -14,7 +14,7 @@ import numpy as np
 from simsearch import parallel
 from simsearch.kernels.jit import Array
 from simsearch.measures.plain import Euclidean
-from simsearch.search.copies import first_copies
+from simsearch.search.copies import first_copies, first_few
 from simsearch.search.corpus import Corpus
 from simsearch.search.every_pair import closeness_of_pairs
 from simsearch.search.hits import Hits, best, concatenate, require_few_hits
@@ -115,13 +115,3 @@ class DistanceSearch:
         hits = best_surviving(nearest, scored, everyone, k=k, first_depth=k + _SPARE_HITS, least_needed=least_product)
         require_few_hits(len(hits.row), max_hits)
         return hits
-
-
-def first_few(kinds: Array, count: int, allowed: Array | None) -> Array:
-    """Return which rows are among the first `count` allowed ones of their kind."""
-    rows = np.arange(len(kinds)) if allowed is None else np.flatnonzero(allowed)
-    rows = rows[np.argsort(kinds[rows], kind="stable")]
-    chosen = np.zeros(len(kinds), bool)
-    chosen[rows[:count]] = True
-    chosen[rows[count:]] = kinds[rows[count:]] != kinds[rows[:-count]]
-    return chosen

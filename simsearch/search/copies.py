@@ -23,3 +23,13 @@ def first_copies(matrix: Array, groups: Array | None = None) -> Array:
     firsts = np.empty(count, np.int64)
     find_first_copies(firsts, np.full(1 << table_bits, -1, np.int64), places, bits, groups)
     return firsts
+
+
+def first_few(kinds: Array, count: int, allowed: Array | None) -> Array:
+    """Return which rows are among the first `count` allowed ones of their kind."""
+    rows = np.arange(len(kinds)) if allowed is None else np.flatnonzero(allowed)
+    rows = rows[np.argsort(kinds[rows], kind="stable")]
+    chosen = np.zeros(len(kinds), bool)
+    chosen[rows[:count]] = True
+    chosen[rows[count:]] = kinds[rows[count:]] != kinds[rows[:-count]]
+    return chosen

@@ -25,7 +25,7 @@ Scope = Literal["any", "earlier", "later", "others"]
 class Searchable(Protocol):
     @property
     def numbers(self) -> slice | Array:
-        """The rows' numbers in the whole table, which never fall."""
+        """The rows' numbers in the whole table, in ascending order. A removed row repeats the number before it."""
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -150,8 +150,9 @@ def _step(queries: Searchable, corpus: Searchable, wanted: Wanted, floors: Array
     if wanted.skip is not None:
         options["skip"] = _places(corpus, wanted.skip[queries.numbers])
     if wanted.scope != "any":
+        # Only a part that holds some of the queries needs a rule. The plan leaves out those on the wrong side.
         own = _places(corpus, row_numbers(queries))
-        if ((own >= 0) & (own < row_count(corpus))).any():  # the plan has left out parts that lie on the wrong side
+        if ((own >= 0) & (own < row_count(corpus))).any():
             options[{"earlier": "before", "later": "after", "others": "skip"}[wanted.scope]] = own
     return Step(queries, corpus, partial(_guarded, wanted.method, options))
 

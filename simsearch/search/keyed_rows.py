@@ -48,10 +48,8 @@ class KeyedRows:
         if is_run and len(which) == len(self):
             return self
         rows = self.rows.take(slice(which[0], which[-1] + 1) if is_run else which)
-        keys, cells = (
-            (None if self.keys is None else self.keys[which]),
-            (None if self.cells is None else self.cells[which]),
-        )
+        keys = None if self.keys is None else self.keys[which]
+        cells = None if self.cells is None else self.cells[which]
         return KeyedRows(rows, keys, self.arrange, cells)
 
     @cached_property
@@ -63,6 +61,7 @@ class KeyedRows:
         return None if other.keys is None or self._numbering is None else self._numbering.of(other.keys)
 
     def _keys_and_cells(self, other: "KeyedRows", cells: Array) -> Array:
+        """Pack each row's key and each of its cells into one number; -1 where either is missing."""
         keys = self.key_groups_of(other)
         return cells if keys is None else np.where((cells < 0) | (keys[:, None] < 0), -1, keys[:, None] << 32 | cells)
 
@@ -73,6 +72,7 @@ class KeyedRows:
         return np.union1d(self._keys_and_cells(self, self.cells[:, :1]), [-1])
 
     def _groups_of(self, other: "KeyedRows", *, visiting: bool) -> Array | None:
+        """Return the group that each row lives in, or, if `visiting`, all the groups that it searches."""
         if other.cells is None:
             return self.key_groups_of(other)
         groups = self._keys_and_cells(other, other.cells if visiting else other.cells[:, :1])

@@ -79,13 +79,13 @@ class _Clusters:
         lengths, centroids = self._lengths_and_centroids()
         rows, labels = self._matrix[start:stop], self.labels[start:stop]
         # What a sum's length gains from a row is about its cosine times a factor, which is larger for a small cluster.
-        usual = (
-            min(1.0, max(0.1, lengths[self._sizes > 0].sum() / max(1, self._sizes.sum()))) if self._sizes.any() else 1.0
-        )
-        centroids *= (factors := (np.sqrt(lengths * (lengths + 2 * usual) + 1) - lengths) / usual).astype(np.float32)[
-            :, None
-        ]
+        usual = 1.0  # the mean cosine of a row to its centroid
+        if self._sizes.any():
+            usual = min(1.0, max(0.1, lengths[self._sizes > 0].sum() / self._sizes.sum()))
+        factors = (np.sqrt(lengths * (lengths + 2 * usual) + 1) - lengths) / usual
+        centroids *= factors.astype(np.float32)[:, None]
 
+        # A row moves only if another cluster gains more than its own loses. A cluster's last row stays.
         own, own_lengths = np.empty(len(rows), np.float32), lengths[labels]
         Dot().fill(own, rows, Block(centroids).pick(labels.clip(0)))
         rest = np.sqrt(np.maximum(own_lengths * (own_lengths - 2 * own / factors[labels]) + 1, 0))
@@ -96,9 +96,8 @@ class _Clusters:
 
         leaving = moves.query[labels[moves.query] >= 0]
         move_rows(self.sums, rows, moves.query, labels[moves.query], moves.row)
-        self._sizes += np.bincount(moves.row, minlength=len(lengths)) - np.bincount(
-            labels[leaving], minlength=len(lengths)
-        )
+        self._sizes += np.bincount(moves.row, minlength=len(lengths))
+        self._sizes -= np.bincount(labels[leaving], minlength=len(lengths))
         labels[moves.query] = moves.row
 
 
@@ -116,10 +115,9 @@ def kmeans(sample: Rows, count: int, *, rounds: int = 2, advance: Callable[[floa
     sizes = [min(len(sample), len(seeds) * rows) for rows in _WARM_UP_ROWS] + [len(sample)] * rounds
     for number, size in enumerate(sizes, 1):
         steps = max(1, min(_STEPS_PER_ROUND, size // max(_LEAST_STEP_ROWS, 4 * len(seeds))))
+        eagerness = _EAGERNESS / 2 if number == len(sizes) else _EAGERNESS  # the last round lets the clusters settle
         for step in range(steps):
-            clusters.improve(
-                size * step // steps, size * (step + 1) // steps, _EAGERNESS / (1 + (number == len(sizes)))
-            )
+            clusters.improve(size * step // steps, size * (step + 1) // steps, eagerness)
         advance(size / sum(sizes))
     return clusters.centroids()
 
@@ -131,11 +129,11 @@ def _in_two_levels(sample: Rows, count: int, rounds: int, advance: Callable[[flo
     members = np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
     found: list[Array] = []
     rows_left = len(sample)
-    for rows in sorted(
-        filter(len, members), key=len, reverse=True
-    ):  # what a group of copies cannot use goes to the next
+    # The largest go first, so that the centroids that a group of copies cannot use are left for the others.
+    for rows in sorted(filter(len, members), key=len, reverse=True):
         share = min(MOST_FLAT_CLUSTERS, round((count - sum(map(len, found))) * len(rows) / rows_left))
-        found += [kmeans(sample.take(rows), share, rounds=rounds)] if share else []
+        if share:
+            found.append(kmeans(sample.take(rows), share, rounds=rounds))
         rows_left -= len(rows)
         advance(len(rows) / len(sample))
     return np.concatenate(found)

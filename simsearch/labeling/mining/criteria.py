@@ -69,10 +69,8 @@ class Bounds:
     def limits(self, comparison: Comparison, positives: Hits, anchor_count: int) -> tuple[Array, Array]:
         """Return the least and the greatest closeness of each anchor's negatives. One without positives gets none."""
         sign = 1 if comparison.measure.higher_is_closer else -1  # signed scores are highest for the closest
-        low, high = (
-            default if given is None else given
-            for given, default in ((self.min_score, -np.inf), (self.max_score, np.inf))
-        )
+        low = -np.inf if self.min_score is None else self.min_score
+        high = np.inf if self.max_score is None else self.max_score
         with np.errstate(over="ignore"):
             worst, best = np.sort(sign * np.array([low, high]).astype(np.float32))
         least = comparison.least_closeness(np.array([sign * worst]))[0]
@@ -91,7 +89,8 @@ class Bounds:
             highest[weakest.query] = np.where(rounded > exact, _below(rounded), rounded)
         elif best == np.inf:
             return floors, highest
-        return floors, _below(comparison.least_closeness(sign * -_below(-highest)))
+        too_high = -_below(-highest)  # the next score up; the ceiling lies just under the closeness that reaches it
+        return floors, _below(comparison.least_closeness(sign * too_high))
 
 
 def _below(values: Array) -> Array:

@@ -216,10 +216,7 @@ def mine_negatives(
         right = open_side(job, theirs, corpus_on, by, name="corpus")
         comparison = compare(job, measure, left, right)
         bounds.check(comparison)
-        sides = (
-            Records(left, ids[0], labels[0], texts[0]),
-            Records(right, ids[1], labels[1], texts[1]),
-        )
+        sides = Records(left, ids[0], labels[0], texts[0]), Records(right, ids[1], labels[1], texts[1])
         search = PartitionedSearch(job, comparison, left, right, recall, hits_per_row=2 * choice.depth)
         job.depends_on(choice.depth, bounds, labels, texts, copy_threshold, recall)
         copies = Copies(search, *sides, copy_threshold)
@@ -231,9 +228,8 @@ def mine_negatives(
             for block, hits in hardest_negatives(known, bounds, choice.depth):
                 negatives = choice.apply(hits._replace(query=hits.query + block.start))
                 has_enough[negatives.query[negatives.ranks() == choice.n]] = True
-                shown = known.shown.take(
-                    slice(*np.searchsorted(known.shown.query, [block.start, block.start + len(block)]))
-                )
+                first, stop = np.searchsorted(known.shown.query, [block.start, block.start + len(block)])
+                shown = known.shown.take(slice(first, stop))
                 limit.add(row_count(output, shown, negatives))
                 yield (
                     shown._replace(score=comparison.scores(shown.score)),

@@ -10,8 +10,7 @@ from simsearch.labeling.mining.criteria import Bounds
 from simsearch.labeling.mining.positives import Positives
 from simsearch.labeling.mining.records import text_keys
 from simsearch.pairing.table_search import Matches
-from simsearch.search.by_distance import first_few
-from simsearch.search.copies import first_copies
+from simsearch.search.copies import first_copies, first_few
 from simsearch.search.driver import Wanted
 from simsearch.search.hits import Hits, merge
 from simsearch.search.keyed_rows import KeyedRows
@@ -43,7 +42,8 @@ def _candidates(depth: int, corpus: KeyedRows, queries: KeyedRows, *, kinds: Arr
     """One step of the search. Rows with one vector and one kind are interchangeable, so `depth` of them are enough."""
     if not len(corpus) * corpus.rows.width:
         return Hits.empty()
-    if np.bincount(first_copies(corpus.rows.take(slice(None, None, _SAMPLE_STRIDE)).matrix)).max() >= _SAMPLED_CROWD:
+    sample = corpus.rows.take(slice(None, None, _SAMPLE_STRIDE))
+    if np.bincount(first_copies(sample.matrix)).max() >= _SAMPLED_CROWD:
         kinds = kinds.view(np.int64) if corpus.groups is None else text_keys(corpus.groups, kinds.view(np.uint64) * 3)
         masks = [mask for name in ("allowed", "live") if (mask := options.get(name)) is not None]
         usable = np.logical_and.reduce(masks) if masks else None
@@ -54,6 +54,7 @@ def _candidates(depth: int, corpus: KeyedRows, queries: KeyedRows, *, kinds: Arr
 def _of_other_classes(
     corpus: KeyedRows, queries: KeyedRows, *, k: int, classes: Array, row_classes: Array, **options: Any
 ) -> Hits:
+    """Return each query's best `k` rows outside its class. Where a class fills the first hits, it is filtered out."""
     first_depth, allowed = k + _MOST_SPARE_HITS, options.pop("allowed", None)
 
     def search(chosen: Array, depth: int) -> Hits:

@@ -4,11 +4,11 @@ Each block of a table writes one piece per bucket and role. A part for the searc
 """
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -71,10 +71,8 @@ def spill_block(block: VectorBlock, cells: Cells, buckets: Array, visiting: bool
                 piece, digest, offsets[number] = pieces[number], xxhash.xxh3_64(), file.tell()
                 keys = b"" if loaded.keys is None else loaded.keys[piece].write_ipc(None).getvalue()
                 in_bucket = np.where(own_buckets[piece] == kinds[number] // 2, own_cells[piece], np.int32(-1))
-                vectors: Iterable[Any] = (
-                    rows.matrix.take(piece[at : at + step], axis=0).data for at in range(0, len(piece), step)
-                )
-                for content in chain(vectors, [in_bucket.data, keys]):
+                vectors = (rows.matrix.take(piece[at : at + step], axis=0).data for at in range(0, len(piece), step))
+                for content in chain(vectors, [in_bucket.data, memoryview(keys)]):
                     digest.update(content)
                     file.write(content)
                 key_bytes[number], checksums[number] = len(keys), digest.intdigest()

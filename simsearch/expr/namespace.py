@@ -263,7 +263,7 @@ class SimNamespace:
             >>> df.select(pl.col("a").sim.nearest(index, k=1)).to_series().to_list()
             [[{'id': 1, 'score': 1.0}], None]
         """
-        from simsearch.expr.nearest import nearest  # loads FAISS, which scoring does without
+        from simsearch.expr.nearest import nearest  # loads the search, which scoring does without
 
         return nearest(as_column(self._vectors), index, k, threshold, where)
 

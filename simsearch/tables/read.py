@@ -18,7 +18,7 @@ from simsearch.tables.keys import widen, widened
 from simsearch.tables.parquet import ParquetTable, pandas_counter, uuid_text
 from simsearch.tables.parsing import Packed, check_packed
 from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
-from simsearch.tables.source import Batches, Source
+from simsearch.tables.source import SCANNED_PATH, Batches, Source
 from simsearch.tables.store import PathLike, is_url, reading
 from simsearch.tables.xlsx import open_xlsx
 
@@ -171,4 +171,6 @@ def scan(
     source = open_path(path, encoding=encoding, skip_rows=skip_rows, packed=packed)
     found = source.find_vectors() if vectors is None else list(map(source.vectors, column_list("vectors", vectors)))
     source.numbered = len(source.stored) > 1 or bool(found)  # a lone column of ids needs no row numbers
-    return source.lazy()
+    frame = source.lazy()
+    setattr(frame, SCANNED_PATH, source.path)
+    return frame

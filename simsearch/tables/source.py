@@ -31,6 +31,7 @@ from simsearch.tables.store import PathLike
 
 Conversion: TypeAlias = Callable[[pl.Series, int], pl.Series]  # takes a batch's column, and its first row's number
 
+SCANNED_PATH = "_simsearch_path"  # `scan` notes it on its lazy frame, which could not tell it otherwise
 _QUERY_ROWS = 4096
 
 
@@ -93,8 +94,8 @@ class Source:
             raise error.prefixed(f"{self.name}: ") from None
 
     def check_output(self, out: PathLike) -> None:
-        if self.path is not None and self.kind is not None:
-            check_outside(out, self.path)
+        if (path := getattr(self.origin, SCANNED_PATH, self.path if self.kind else None)) is not None:
+            check_outside(out, path)
 
     @overload
     def column(self, name: str) -> str: ...

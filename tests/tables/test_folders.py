@@ -104,3 +104,9 @@ def test_an_output_that_the_next_run_would_read_is_refused(path, out):
     with pytest.raises(ss.OptionError, match="next run would read it"):
         ss.dedupe(path, threshold=0.9, out=out)
     assert ss.dedupe("parts/a*.parquet", threshold=0.9, out=out) == 1
+
+
+def test_an_output_inside_a_scanned_folder_is_refused(tmp_path):
+    pl.DataFrame({"emb": [[1.0, 0.0]]}).write_parquet(tmp_path / "a.parquet")
+    with pytest.raises(ss.OptionError, match="next run would read it"):
+        ss.dedupe(ss.scan(tmp_path), threshold=0.9, out=tmp_path / "b.parquet")

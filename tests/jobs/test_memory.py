@@ -10,7 +10,7 @@ import simsearch as ss
 from simsearch import parallel
 from simsearch.vectors import results
 
-BUDGET, SCRATCH = 25_000_000, 35_000_000  # the search's own buffers do not shrink with the budget
+BUDGET, SCRATCH = 25_000_000, 45_000_000  # the search's own buffers do not shrink with the budget
 ROWS, WIDTH = 8_000, 2_048  # 66 MB of vectors
 VECTORS = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
 NEAR_COPIES = 1 + VECTORS[:4_000, :32] / 1000

@@ -166,7 +166,7 @@ def bilinear_case():
 
         def best(block):
             scores = (block @ weight) @ corpus.T
-            rows = np.argpartition(scores, -K, axis=1)[:, -K:]
+            rows = np.argpartition(scores, -K, axis=1)[:, -K:].copy()
             return rows, np.take_along_axis(scores, rows, axis=1)
 
         return lambda: [best(block) for block in np.array_split(queries, 20)]

@@ -31,7 +31,7 @@ def cluster_case():
         vectors = datasets.wordnet()
 
         def run():
-            model = SuperKMeans(CLUSTERS, vectors.shape[1], hierarchical=False, angular=True)
+            model = SuperKMeans(CLUSTERS, vectors.shape[1], hierarchical=False, sampling_fraction=1.0, angular=True)
             centroids = model.train(vectors)
             model.assign_training_points(vectors, centroids)
             return centroids

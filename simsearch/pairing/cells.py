@@ -113,7 +113,8 @@ class CellChooser:
         self._pair_cost = _UNSCREENED_COST if search.comparison.metric is None else 1.0
         # Assigning rows costs more with more cells, and searching within them less.
         balance = 2 * self._query_count * self._row_count / max(1, self._query_count + self._row_count)
-        self._cell_count = max(2, round((1 if wanted.threshold is not None else 1.5) * math.sqrt(balance)))
+        self._cell_count = max(2, round(1.5 * math.sqrt(balance)))
+        self._least_measured = 10 / (1 - recall)  # queries with a match; fewer say too little
         self._sample_size = max(_SAMPLE_QUERIES, min(10 * _SAMPLE_QUERIES, round(50 / (1 - recall))))
 
     def _saving(self, visits: float, rows_met: float, key_share: float = 1.0) -> float:
@@ -212,11 +213,14 @@ class CellChooser:
         search, wanted = self._search, self._wanted
         depth = wanted.k or _THRESHOLD_DEPTH
         exact = wanted._replace(k=depth, method=wanted.method if wanted.k else KeyedRows.search)
-        ((_part, hits),) = search.run([(InMemory(queries, numbers), search.parts)], exact, ResultLimit(None), "sample")
+        hits = Hits.empty()
+        if not self._matches_are_rare(training, queries.rows):
+            ((_part, hits),) = search.run(
+                [(InMemory(queries, numbers), search.parts)], exact, ResultLimit(None), "sample"
+            )
         counts = np.bincount(hits.query, minlength=len(queries))
         hits = hits.take(np.lexsort((np.random.default_rng(0).random(len(hits.row)), hits.query)))
-        is_rare = wanted.threshold is not None and np.count_nonzero(counts) < 1 / (1 - self._recall)
-        hits = hits.take(hits.ranks() <= (0 if is_rare else _HITS_PER_QUERY))  # so few are not worth reading
+        hits = hits.take(hits.ranks() <= _HITS_PER_QUERY)
         unit, partners = cells.directions(queries.rows), np.empty((len(hits.row), training.width), np.float32)
         for places, rows, own in search.corpus.visit(search.job, hits.row, search.comparison, 1 - search.operand):
             partners[places] = cells.directions(rows).matrix[own]
@@ -226,7 +230,7 @@ class CellChooser:
 
         if wanted.threshold is not None:
             is_unmeasured = (counts == depth) & (wanted.k is None)  # these have more matches, which are harder to find
-            if len(np.unique(query)) < 10 / (1 - self._recall):
+            if len(np.unique(query)) < self._least_measured:
                 is_unmeasured[:] = True
             imagined = self._hardest_matches(unit, np.flatnonzero(is_unmeasured), training)
             query, partners = np.append(query, imagined[0]), np.concatenate([partners, imagined[1]])
@@ -236,6 +240,13 @@ class CellChooser:
         ends = [_standing(theirs[:, 0], nearest[query], cosines[query])]
         ends += [_standing(nearest[query, 0], theirs, their_cosines)] if self._both_ways else []
         return _Evidence(query, weight, *np.stack(ends, axis=1))
+
+    def _matches_are_rare(self, training: Rows, queries: Rows) -> bool:
+        """Say whether the training rows show that a search of all rows would find too few matches to measure."""
+        if self._wanted.threshold is None or self._search.comparison.metric != "cosine":
+            return False
+        found = len(search_rows(Corpus(training), queries, k=1, threshold=self._wanted.threshold).row)
+        return (found + 3) * self._row_count / len(training) < self._least_measured  # 3 more may have been missed
 
     def _hardest_matches(self, unit: Rows, chosen: Array, training: Rows) -> tuple[Array, Array]:
         """Imagine a match for each chosen query that only just reaches the threshold, towards a row that does not."""

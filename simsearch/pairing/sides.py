@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar, cast
 import numpy as np
 import polars as pl
 
+from simsearch import parallel
 from simsearch.errors import DataError, Option, OptionError, SchemaError, require_columns
 from simsearch.expr.plan import arrow_type
 from simsearch.index.as_table import IndexTable, as_index
@@ -128,7 +129,9 @@ class Side:
 
     def take(self, rows: Array, comparison: Comparison, operand: int) -> KeyedRows:
         reading = self.reading(comparison, operand)
-        return self._read(reading, self.table.take(rows, reading.columns))
+        shares = np.array_split(rows, parallel.thread_count() if self.table.in_memory else 1)  # Polars gathers on one
+        frames = parallel.run(partial(self.table.take, columns=reading.columns), shares)
+        return self._read(reading, pl.concat(frames, rechunk=False))
 
     def sample(self, size: int, seed: int, comparison: Comparison, operand: int) -> tuple[Array, KeyedRows]:
         """Draw rows from the whole table, and return their numbers and vectors in random order."""

@@ -21,7 +21,7 @@ from simsearch.vectors.arrays import ArrayVectors
 from simsearch.vectors.base import Block
 
 MOST_FLAT_CLUSTERS = 8192  # more are found in two levels, since the work grows with their square
-_WARM_UP_ROWS = (12, 24, 48)  # per cluster, in the rounds before those over the whole sample
+_WARM_UP_ROWS = (16, 32)  # per cluster, in the rounds before those over the whole sample
 _STEPS_PER_ROUND, _LEAST_STEP_ROWS = 8, 1024  # the centroids are brought up to date after each step
 _EAGERNESS = 1.0  # a row also moves if it loses a little, which shakes clusters out of poor arrangements
 _SAME_DIRECTION = 1 - 1e-5

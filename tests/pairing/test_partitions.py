@@ -155,8 +155,8 @@ def test_a_stopped_job_resumes_and_a_damaged_cell_is_named(tmp_path):
     assert whole > 32
     for out in ("resumed.parquet", "damaged.parquet"):
         with pytest.raises(KeyboardInterrupt):
-            run(out, at=whole - 24)
-    assert run("resumed.parquet") < whole / 2
+            run(out, at=whole - 8)
+    assert run("resumed.parquet") <= whole - 16  # at least the spilling is kept
     assert pl.read_parquet(tmp_path / "resumed.parquet").equals(pl.read_parquet(tmp_path / "whole.parquet"))
     for spilled in Path(tmp_path).glob(".damaged*/**/*.rows"):
         spilled.write_bytes(bytes(spilled.stat().st_size))

@@ -59,3 +59,7 @@ def store(builder: Any, value: Any, pointer: Any) -> None:
 
 def is_contiguous(array_type: Any) -> bool:
     return isinstance(array_type, types.Array) and array_type.layout == "C"
+
+
+def multiply_add(builder: Any, x: Any, y: Any, total: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.{vector_suffix(x.type)}", x.type, [x, y, total])

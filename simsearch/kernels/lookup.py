@@ -83,10 +83,6 @@ def _by_row(builder: Any, both: Any, odd: Any) -> Any:
     return builder.sitofp(builder.zext(sums, _NUMBERS), _FLOATS)
 
 
-def _multiply_add(builder: Any, *operands: Any) -> Any:
-    return emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(_FLOATS)}", _FLOATS, operands)
-
-
 @instruction
 def scan_panels(
     typing: Any, values: Any, slots: Any, counts: Any, panels: Any, span: Any, tables: Any, members: Any
@@ -130,8 +126,8 @@ def scan_panels(
             for (_query, place, *scalars), sums, count in zip(given, all_sums, own_counts, strict=True):
                 a, b, c, d, *least = (emit.splat(builder, scalar, PANEL_SLOTS) for scalar in scalars)
                 value = builder.fmul(a, terms[ALONG_MEAN])
-                value = _multiply_add(builder, b, terms[ALONG_CENTROID], value)
-                value = _multiply_add(builder, _multiply_add(builder, c, sums, d), terms[SIGN_SCALE], value)
+                value = emit.multiply_add(builder, b, terms[ALONG_CENTROID], value)
+                value = emit.multiply_add(builder, emit.multiply_add(builder, c, sums, d), terms[SIGN_SCALE], value)
                 held = builder.load(count)
                 targets = [address(number, [place, held], INT64(PANEL_SLOTS)) for number in (0, 1)]
                 if least:

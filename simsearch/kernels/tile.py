@@ -23,13 +23,9 @@ WIDE_QUERIES, NARROW_QUERIES, PANEL_QUERIES = 6, 2, 8
 _FLOAT = ir.FloatType()
 
 
-def _multiply_add(builder: Any, x: Any, y: Any, total: Any) -> Any:
-    return emit.call(builder, f"llvm.fmuladd.{emit.vector_suffix(x.type)}", x.type, [x, y, total])
-
-
 def _float_product(builder: Any, sums: Any, x: Any, y: Any) -> Any:
     floats = [builder.bitcast(words, ir.VectorType(_FLOAT, sums.type.count)) for words in (x, y, sums)]
-    return builder.bitcast(_multiply_add(builder, *floats), sums.type)
+    return builder.bitcast(emit.multiply_add(builder, *floats), sums.type)
 
 
 class _Tile:
@@ -130,7 +126,7 @@ class _Tile:
                     scaled = builder.fmul(products[query, vector], self.row_word(vector, INT64(SCALE)))
                     upper = self.row_word(vector, INT64(BIAS))
                     for x, y in ((scaled, scale), *doubt(query, vector)):
-                        upper = _multiply_add(builder, x, y, upper)
+                        upper = emit.multiply_add(builder, x, y, upper)
                     uppers[vector] = upper, self.reaches_bar(upper, query)
                 yield from ((query, vector, *bound) for vector, bound in uppers.items())
 

@@ -171,13 +171,19 @@ def test_a_small_index_is_exact():
 @pytest.mark.parametrize("mmap", [False, True])
 def test_saved_lists_answer_as_before_without_the_removed_rows(index, tmp_path, mmap):
     index, queries = pickle.loads(pickle.dumps(index)), vectors(300, 1)
+    index.save(tmp_path / "whole")
+    with lists_only():
+        assert ss.Index.load(tmp_path / "whole", mmap=mmap).search(queries).equals(index.search(queries))
     index.remove(range(0, ROWS, 50))
-    index.save(tmp_path)
-    loaded = ss.Index.load(tmp_path, mmap=mmap)
+    index.save(tmp_path / "thinned")
+    loaded = ss.Index.load(tmp_path / "thinned", mmap=mmap)
     assert loaded.recall == index.recall
     with lists_only():
         same = loaded.search(queries).join(index.search(queries), on=["query", "id", "score"])
-    assert len(same) > 2_990
+    # A new folder leaves the removed rows out, so a few queries probe differently than they do around them.
+    assert len(same) >= 0.99 * 10 * len(queries)
+    assert (loaded.search(queries)["id"] % 50 != 0).all()
+    assert recall_of(loaded, queries, k=10) >= TARGET
 
 
 def test_lists_export_to_faiss(index):

@@ -11,7 +11,7 @@ import polars as pl
 
 from simsearch import parallel
 from simsearch.cli.messages import counted, printable
-from simsearch.tables.write import as_json_types, for_json
+from simsearch.tables.write import as_json_types, for_text
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 30, 200
 HELD_BYTES = 32 << 20  # a mistake found before this much is made leaves no partial output
@@ -102,7 +102,7 @@ def print_json_lines(batches: Iterable[pl.DataFrame]) -> None:
     """A late failure ends with a line that is not JSON: in the middle of a pipeline, no one sees our status."""
     held, made = list[memoryview](), 0
     try:
-        for batch in map(for_json, batches):
+        for batch in map(for_text, batches):
             rows = 1 + int(_PART_BYTES * len(batch) / (1 + batch.estimated_size()))
             for parts in batch.iter_slices(rows * 4 * parallel.thread_count()):
                 lines = parallel.run(_json_lines, list(parts.iter_slices(rows)))

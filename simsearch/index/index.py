@@ -245,7 +245,7 @@ class Index:
         snapshot = self.snapshot
         if columns is not None:
             querying.check_columns(snapshot, columns)
-        others, rows = querying.read_queries(snapshot, queries, on, querying.met_types(snapshot, by, exclude))
+        others, rows = querying.read_queries(snapshot, queries, on, by, exclude)
         hits = snapshot.search(
             rows,
             k=querying.default_k(k, threshold),

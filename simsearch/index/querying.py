@@ -33,7 +33,7 @@ def _key_names(by: Keys) -> dict[str, str]:
     return dict(by) if isinstance(by, Mapping) else {name: name for name in ([by] if isinstance(by, str) else by)}
 
 
-def met_types(snapshot: Snapshot, by: Keys | None, exclude: Ids | None) -> dict[str, pl.DataType]:
+def _met_types(snapshot: Snapshot, by: Keys | None, exclude: Ids | None) -> dict[str, pl.DataType]:
     """Return the index's types for the queries' key and id columns, which a CSV file's text is then read as."""
     types = {exclude: snapshot.ids.dtype} if isinstance(exclude, str) else {}
     if by is not None:
@@ -43,12 +43,14 @@ def met_types(snapshot: Snapshot, by: Keys | None, exclude: Ids | None) -> dict[
 
 
 def read_queries(
-    snapshot: Snapshot, queries: TableLike, on: str | None, like: dict[str, pl.DataType] | None = None
+    snapshot: Snapshot, queries: TableLike, on: str | None, by: Keys | None = None, exclude: Ids | None = None
 ) -> tuple[pl.DataFrame | None, Rows]:
     """Return the queries' other columns, if they are a table, and their vectors."""
+    like = _met_types(snapshot, by, exclude)
     if on is None and (rows := read_plain_vector(queries, snapshot.settings.metric, snapshot.width)) is not None:
         return None, rows
-    given = read_input(queries, on, name="the queries", preferred=snapshot.settings.on, like=like)
+    keys = [] if by is None else list(_key_names(by))
+    given = read_input(queries, on, name="the queries", preferred=snapshot.settings.on, like=like, keys=keys)
     rows = read_rows(given.vectors, snapshot.settings.metric, width=snapshot.width)
     report_undefined(f"{given.vectors.type.name} of the queries" if given.on else "the query set", rows.undefined)
     return given.others, rows

@@ -1,11 +1,12 @@
 """`assign`: at most one partner for each row."""
 
+from graphlib import CycleError, TopologicalSorter
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from simsearch.errors import OptionError, require_choice
+from simsearch.errors import Option, OptionError, require_choice
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.linkage import keep_partners
 from simsearch.options import finite_number
@@ -13,6 +14,7 @@ from simsearch.pairing.pair_table import Numbered, id_columns, numbered, scores_
 from simsearch.tables.inputs import TableLike, read_frame
 
 Relation = Literal["1:1", "m:1", "1:m", "m:m"]
+_JUDGED_PAIRS = 100_000
 
 
 def single_sides(relation: str, same_table: bool) -> tuple[bool, bool]:
@@ -30,12 +32,27 @@ def first_partners(pairs: Numbered, single: tuple[bool, bool]) -> Array:
     return kept
 
 
-def _is_from_pairs(id_a: pl.Series, id_b: pl.Series) -> bool:
-    """Two tables often count their rows alike, but seldom give different things the same name."""
-    if id_a.name != "id_a" or id_a.dtype != id_b.dtype or id_a.dtype.is_nested():
+def _has_a_cycle(id_a: pl.Series, id_b: pl.Series) -> bool:
+    graph = TopologicalSorter[object]()
+    for a, b in zip(id_a[:_JUDGED_PAIRS], id_b[:_JUDGED_PAIRS], strict=True):
+        graph.add(b, a)
+    try:
+        graph.prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def _is_from_pairs(id_a: pl.Series, id_b: pl.Series) -> bool | None:
+    """Return None if the ids do not tell. `pairs` puts the earlier row first, so its pairs never form a cycle."""
+    if id_a.name != "id_a" or id_a.dtype != id_b.dtype or id_a.dtype.is_nested() or (id_a == id_b).any():
         return False
-    are_names = id_a.dtype == pl.String and id_a.cast(pl.Float64, strict=False).count() == 0
-    return (id_a != id_b).all() if are_names else (id_a < id_b).all()
+    if id_a.dtype == pl.String:
+        a, b = (ids.cast(pl.Float64, strict=False) for ids in (id_a, id_b))
+        if not a.count():  # two tables often count their rows alike, but seldom give different things the same name
+            return True
+        id_a, id_b = (a, b) if a.count() + b.count() == id_a.count() + id_b.count() else (id_a, id_b)
+    return True if (id_a < id_b).all() else False if _has_a_cycle(id_a, id_b) else None
 
 
 def assign(
@@ -65,7 +82,7 @@ def assign(
         right_id: The column of right ids. By default `id_b`, or `left_id` plus "_right".
         same_table: Whether both columns name rows of one table, so that a row has one partner in all. By default they
             do if they look like the result of `pairs`: numbers with `id_a` always below `id_b`, or names that are never
-            paired with themselves.
+            paired with themselves. Where that is unclear and the result depends on it, an error asks.
 
     Returns:
         The rows of `pairs` that are kept, in their order, with all their columns.
@@ -79,14 +96,24 @@ def assign(
     (id_a, id_b), scores = id_columns(table, left_id, right_id), scores_of(table, score)
     if same_table is None:
         same_table = relation == "1:1" and _is_from_pairs(id_a, id_b)
-    single = single_sides(relation, same_table)
+    single = single_sides(relation, bool(same_table))
     usable = id_a.is_not_null() & id_b.is_not_null() & scores.is_not_null()
     if threshold is not None:
         threshold = finite_number("threshold", threshold)
         usable &= scores >= threshold if higher_is_closer else scores <= threshold
     order = pl.DataFrame({"score": scores}).with_row_index().filter(usable)
     rows = order.sort("score", descending=higher_is_closer, maintain_order=True)["index"].to_numpy()
-    found = numbered(id_a[rows], id_b[rows], same_table)
-    if (distinct := found.a != found.b).size > distinct.sum():  # no row is its own partner
-        rows, found = rows[distinct], Numbered(found.a[distinct], found.b[distinct], found.records)
-    return table[np.sort(rows[first_partners(found, single)])]
+
+    def kept(same_table: bool) -> Array:
+        found = numbered(id_a[rows], id_b[rows], same_table)
+        distinct = found.a != found.b  # no row is its own partner
+        found = Numbered(found.a[distinct], found.b[distinct], found.records)
+        return np.sort(rows[distinct][first_partners(found, single)])
+
+    chosen = kept(bool(same_table))
+    if same_table is None and not np.array_equal(chosen, kept(True)):
+        raise OptionError(
+            f"columns {id_a.name!r} and {id_b.name!r} share ids; say whether they name the rows of one table with ",
+            Option("same_table="),
+        )
+    return table[chosen]

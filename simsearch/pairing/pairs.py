@@ -114,10 +114,8 @@ def pairs(
         ids, search = side.read_ids(id), RankedSearch(job, ranking, side, side)
         final_limit = ResultLimit(max_pairs, pair_bytes=2 * side.gathered_bytes(extra) if out is None else 0)
         is_half = ranking.k is None and candidates is None  # a threshold alone needs only half of the comparisons
-        if is_half:
-            found = search.earlier(final_limit)
-        else:  # both rows may find a pair
-            found = search.others(ResultLimit(None if mutual else max_pairs, slack=2))
+        one_way_limit = ResultLimit(max_pairs, slack=2)  # both rows may find a pair
+        found = search.earlier(final_limit) if is_half else search.others(one_way_limit)
         ordered = sorted_frames(job, (_unordered(*each, side.table.rows) for each in found), ["cost", "a", "b"])
 
         def named(frame: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """What counts as a match in `join` and `pairs`: the best k or a threshold, mutual or not, and re-ranked or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -101,7 +102,6 @@ class RankedSearch:
         if scope == "others" and self._searched.metric in ("cosine", "dot"):
             wanted = wanted._replace(method=best_among_others)
         if candidates is None:
-            self._refuse_early(search, wanted, limit)
             yield from search.matches(wanted, limit)
             return
         for block, hits in search.matches(wanted, ResultLimit(None)):
@@ -109,16 +109,15 @@ class RankedSearch:
             limit.add(len(hits.row))
             yield block, hits
 
-    def _refuse_early(self, search: TableSearch, wanted: Wanted, limit: ResultLimit) -> None:
-        """With k alone, the number of pairs follows from the number of defined rows, so no search is needed."""
-        if wanted.threshold is not None or search.queries.keys or self.comparison.form is None or limit.left is None:
+    def _refuse_early(self, limit: ResultLimit, least_pairs: Callable[[int, int, int], int]) -> None:
+        """With k alone, no search is needed to know `least_pairs(k, defined left rows, defined right rows)`."""
+        search, k = self._forward, self._k or max(self._left.table.rows, self._right.table.rows)
+        if self._threshold is not None or self._left.keys or self.comparison.form is None or limit.left is None:
             return
-        k, sides = wanted.k or search.corpus.table.rows, (search.blocks, search.corpus_blocks)
-        most_pairs = search.queries.table.rows * min(k, search.corpus.table.rows)
-        if wanted.scope in ("any", "others") and most_pairs > limit.left:
-            queries, rows = (sum(len(block) - block.load().rows.undefined for block in blocks) for blocks in sides)
-            if queries * min(k, rows - (wanted.scope == "others")) > limit.left:
-                raise limit.error()
+        if least_pairs(k, self._left.table.rows, self._right.table.rows) > limit.left:
+            sides = search.blocks, search.corpus_blocks
+            defined = (sum(len(block) - block.load().rows.undefined for block in blocks) for blocks in sides)
+            limit.require_room(least_pairs(k, *defined))
 
     def _reranked(self, search: TableSearch, block: VectorBlock, hits: Hits) -> Hits:
         closeness, own_rows = np.empty(len(hits.row), np.float32), hits.query + block.start
@@ -134,8 +133,11 @@ class RankedSearch:
     def across(self, limit: ResultLimit) -> Matches:
         """Yield the matches between two tables."""
         if not self._ranking.mutual:
+            self._refuse_early(limit, lambda k, left, right: left * min(k, right))
             yield from self._one_way(self._forward, limit)
             return
+        # In any matrix, k times k entries are among the best k of both their row and their column.
+        self._refuse_early(limit, lambda k, left, right: min(k, left) * min(k, right))
         # A match is mutual if it is no worse than the last of the right row's own best.
         last_scores = np.full(self._right.table.rows, np.inf, np.float32)
         last_rows = np.full(self._right.table.rows, -1, np.int64)
@@ -153,7 +155,11 @@ class RankedSearch:
         return self._one_way(self._forward, limit, "earlier")
 
     def others(self, limit: ResultLimit) -> Matches:
-        """Yield each row's matches among all the other rows."""
+        """Yield each row's matches among all the other rows. Under `mutual`, the caller picks and counts the pairs."""
+        if self._ranking.mutual:
+            self._refuse_early(limit, lambda k, rows, _same: min(k, rows - 1) ** 2)
+            limit = ResultLimit(None)
+        self._refuse_early(limit, lambda k, rows, _same: rows * min(k, rows - 1))
         if self._searched.symmetric:
             yield from self._one_way(self._forward, limit, "others")
             return

@@ -211,8 +211,9 @@ def open_side(
     """Open a table, or an index. `preferred` is the column to take if `on` is not given and the table has it."""
     source = source_of(data, on)
     on = source.origin.on if isinstance(source.origin, IndexTable) else source.vectors(on, preferred=preferred)
-    table = job.open(source)
     keys, name = column_list("by", by), f"the {name} " if name else ""
+    source.keys(keys)
+    table = job.open(source)
     require_columns(keys, table.schema)
     for key in keys:
         require_plain(key, table.schema[key])

@@ -19,7 +19,7 @@ from simsearch.options import finite_number
 from simsearch.search.by_distance import DistanceSearch
 from simsearch.search.every_pair import EveryPairSearch, closeness_of_pairs
 from simsearch.search.keyed_rows import Arrange, for_the_screen
-from simsearch.search.rows import Rows, read_rows
+from simsearch.search.rows import Rows, read_rows, refuse_codes
 from simsearch.search.run import cosine_threshold
 from simsearch.vectors.base import Block, Vectors, VectorType
 from simsearch.vectors.results import allocate
@@ -92,6 +92,8 @@ class Comparison:
         if width is None:
             return Rows(np.empty((vectors.rows, 0), np.float32), np.zeros(vectors.rows, bool), "dot")
         if (transform := self.transform(operand)) is not None:
+            if self.metric == "cosine":
+                refuse_codes(vectors, width, first_row)
             vectors = _Transformed(vectors, width, first_row, transform)
             width = vectors.type.width
         if self.metric in ("cosine", "dot"):

@@ -90,11 +90,14 @@ class ResultLimit:
             Option(self._option),
         )
 
+    def require_room(self, pairs: int) -> None:
+        if self.left is not None and pairs > self.left:
+            raise self.error()
+
     def add(self, pairs: int) -> None:
+        self.require_room(pairs)
         if self.left is not None:
             self.left -= pairs
-            if self.left < 0:
-                raise self.error()
 
 
 class _TooManyHits(LimitError):

@@ -15,11 +15,13 @@ from simsearch.kernels.storing import store_rows
 from simsearch.tables.exported import MOST_WIDTH
 from simsearch.tables.parsing import PACKED_CHOICES
 from simsearch.vectors import results
-from simsearch.vectors.base import Vectors, VectorType, at_row, block_spans
+from simsearch.vectors.base import Block, Vectors, VectorType, at_row, block_spans
 
 Metric = Literal["cosine", "dot"]
 _FLOAT32 = np.dtype(np.float32)
 _SMALL_UNSIGNED = frozenset(map(np.dtype, (np.uint8, np.uint16)))
+_NEVER_CODES = frozenset(map(np.dtype, (np.int8, np.float16, np.float32)))  # no reader widens unsigned codes to these
+_JUDGED_ROWS, _LEAST_CODES = 64, 8
 
 
 class Rows:
@@ -90,6 +92,29 @@ def require_width(vector_type: VectorType, width: int | None) -> None:
         raise SchemaError(f"{vector_type.name} should hold vectors of width {width}; found {vector_type.width}")
 
 
+def _look_like_codes(block: Block) -> bool:
+    """JSON and CSV lose the unsigned type. But codes lie around the middle of its range, and counts do not."""
+    rows = block.matrix if block.valid is None else block.matrix[block.valid]
+    if not (len(rows) and rows.min() >= 0 and rows.max() < 2**32 and (rows % 1 == 0).all()):
+        return False
+    top = next(2**bits for bits in (8, 16, 32) if rows.max() < 2**bits)
+    return bool(np.median(np.abs(rows.mean(axis=1) / top - 0.5)) < 0.12)
+
+
+def refuse_codes(vectors: Vectors, width: int, first_row: int | None) -> None:
+    """Unsigned codes all point the same way, so by cosine all would look alike. The first rows decide."""
+    dtype, count = vectors.type.dtype, 0 if first_row else min(vectors.rows, _JUDGED_ROWS)
+    may_be_widened = count and width >= _LEAST_CODES and dtype not in _NEVER_CODES
+    if dtype in _SMALL_UNSIGNED or (
+        may_be_widened and _look_like_codes(vectors.block_of_width(0, count, width, first_row=first_row))
+    ):
+        raise SchemaError(
+            f"{vectors.type.name} holds unsigned whole numbers, which usually encode other numbers; "
+            "when reading or parsing it, say how with ",
+            *PACKED_CHOICES,
+        )
+
+
 def read_rows(
     vectors: Vectors,
     metric: Any = "cosine",
@@ -102,16 +127,12 @@ def read_rows(
     """Convert a column, or a `span` of it. Every vector must have one width: `width`, or else that of the first."""
     require_choice("metric", metric, ("cosine", "dot"))
     name = vectors.type.name
-    if metric == "cosine" and vectors.type.dtype in _SMALL_UNSIGNED:  # all positive, so all would look alike
-        raise SchemaError(
-            f"{name} holds {vectors.type.dtype}, which usually encodes other numbers; "
-            "when reading or parsing it, say how with ",
-            *PACKED_CHOICES,
-        )
     require_width(vectors.type, width)
     width = width or vectors.first_width() or 0
     if width > MOST_WIDTH:
         raise LimitError(f"{name} has vectors of width {width:,}; a search takes at most {MOST_WIDTH:,}")
+    if metric == "cosine":
+        refuse_codes(vectors, width, first_row)
     first, end = span or (0, vectors.rows)
     matrix, defined = allocate(end - first, width), np.empty(end - first, bool)
     defined.fill(width > 0)

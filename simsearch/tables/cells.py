@@ -68,6 +68,17 @@ def as_sort_key(cells: pl.Series) -> pl.Series:
     return as_numbers(cells) if 2 * readable > words.count() else cells
 
 
+def as_keys(cells: pl.Series, first_row: int = 0) -> pl.Series:
+    """R writes NA for a missing key, and Python's `str` writes None. But both are names too, as of Namibia."""
+    if (unclear := cells.alias("").str.strip_chars().is_in(["NA", "None"])).any():
+        row = unclear.arg_true()[0]
+        raise DataError(
+            f"column {cells.name!r} has {cells[row]!r} at row {first_row + row}, which may be a missing key or a name; "
+            "empty such cells, or if it is a name, spell it otherwise or read the file with ss.scan first"
+        )
+    return cells
+
+
 def as_type(dtype: pl.DataType, cells: pl.Series, first_row: int = 0) -> pl.Series:
     """Give text the type of the column that it is to meet. "007" is not the integer 7, so that is an error."""
     if cells.dtype != pl.String or dtype in (pl.String, pl.Null):

@@ -185,11 +185,13 @@ def read_input(
     name: str,
     preferred: str | None = None,
     like: Mapping[str, pl.DataType] | None = None,
+    keys: Sequence[str] = (),
     numbered: bool = True,
 ) -> Input:
     """Read any table whole, as its vectors and everything else. Bare vectors are not copied.
 
-    `like` has the types of the columns that its own will meet. `numbered` says whether row numbers serve as ids.
+    `like` has the types of the columns that its own will meet, and `keys` names its `by` keys. `numbered` says whether
+    row numbers serve as ids.
     """
     source = _open(data, name)
     if not isinstance(source, Source):
@@ -198,6 +200,7 @@ def read_input(
         return Input(source, None, None)
     on, source.numbered = source.vectors(on, preferred=preferred), numbered
     spelling = {source.like(ours, dtype): ours for ours, dtype in like.items()} if like and source.kind else {}
+    source.keys(keys)
     frame = source.frame()
     others = frame_of(column.alias(spelling.get(column.name, column.name)) for column in frame if column.name != on)
     return Input(ArrowVectors(f"column {on!r}", frame[on]), on, others)

@@ -75,7 +75,7 @@ def _is_parquet(file: str) -> bool:
         return bool(stream.read(4) == b"PAR1")
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """Writers leave markers under such names, and a stopped job leaves its parts."""
     return (name.startswith((".", "_", "~$")) and "=" not in name) or name.endswith(".parts")
 
@@ -85,24 +85,24 @@ def _by_number(path: str) -> list[str | tuple[int, str]]:
     return [(int(part), part) if place % 2 else part for place, part in enumerate(re.split("([0-9]+)", path))]
 
 
-def _matches(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+def matches_glob(parts: Sequence[str], patterns: Sequence[str]) -> bool:
     if not patterns or not parts:
         return not patterns  # what lies in a folder that matches is taken too
     if patterns[0] == "**":
-        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
-    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])
+        return matches_glob(parts, patterns[1:]) or matches_glob(parts[1:], patterns)
+    return fnmatchcase(parts[0], patterns[0]) and matches_glob(parts[1:], patterns[1:])
 
 
 def _walk(folder: str) -> Iterator[str]:
     """Yield the files at any depth, without the hidden ones and markers that writers leave."""
     if is_url(folder):
         names = store.files_under(folder)
-        yield from (f"{folder}/{name}" for name in names if not any(map(_is_hidden, name.split("/"))))
+        yield from (f"{folder}/{name}" for name in names if not any(map(is_hidden, name.split("/"))))
         return
     inside = Path(folder).resolve()
     for entry in Path(folder).iterdir():
         leads_back_up = entry.is_symlink() and inside.is_relative_to(entry.resolve())  # and would repeat the rows
-        if not _is_hidden(entry.name) and not leads_back_up:
+        if not is_hidden(entry.name) and not leads_back_up:
             yield from _walk(entry.as_posix()) if entry.is_dir() else [entry.as_posix()]
 
 
@@ -110,11 +110,11 @@ def _expand(pattern: str) -> Iterator[str]:
     """Expand a glob. Its wildcards pass over what a writer leaves, such as _temporary/ and _SUCCESS."""
     if is_url(pattern):
         root = re.split(r"/[^/]*[*?\[]", pattern)[0]
-        yield from (file for file in _walk(root) if _matches(file.split("/"), pattern.split("/")))
+        yield from (file for file in _walk(root) if matches_glob(file.split("/"), pattern.split("/")))
         return
     for match in map(Path, glob.glob(pattern, recursive=True)):
         parts = match.parts[: -1 if kind_of(match) else None]
-        if not any(_is_hidden(part) and part not in PurePath(pattern).parts for part in parts):
+        if not any(is_hidden(part) and part not in PurePath(pattern).parts for part in parts):
             yield from _walk(match.as_posix()) if match.is_dir() else [match.as_posix()]
 
 
@@ -217,21 +217,6 @@ def locate(path: PathLike) -> Dataset:
     if folder is not None and "parquet" in examples:
         _check_summary(folder, list(kinds))
     return Dataset(next(iter(examples)), list(kinds), folder)
-
-
-def check_outside(out: PathLike, path: PathLike) -> None:
-    """Refuse an output that the next run would read as more of its input."""
-
-    def parts(name: PathLike) -> list[str]:
-        return (store.absolute(name) if is_url(name) else Path(name).expanduser().resolve().as_posix()).split("/")
-
-    ours, theirs, whole = parts(out), parts(path), store.absolute(path)
-    if store.is_folder(whole):
-        is_inside = ours[: len(theirs)] == theirs and not any(map(_is_hidden, ours[len(theirs) :]))
-    else:
-        is_inside = not store.info(whole).is_file and _matches(ours, theirs)
-    if is_inside:
-        raise OptionError(f"{out} lies within the input {path}, so the next run would read it too; write it elsewhere")
 
 
 def partition_values(files: Sequence[str], folder: PathLike | None, stored: Collection[str]) -> pl.DataFrame:

@@ -18,7 +18,8 @@ from simsearch.tables.keys import widen, widened
 from simsearch.tables.parquet import ParquetTable, pandas_counter, uuid_text
 from simsearch.tables.parsing import Packed, check_packed
 from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
-from simsearch.tables.source import SCANNED_PATH, Batches, Source
+from simsearch.tables.rereading import SCANNED_PATH
+from simsearch.tables.source import Batches, Source
 from simsearch.tables.store import PathLike, is_url, reading
 from simsearch.tables.xlsx import open_xlsx
 

@@ -25,14 +25,14 @@ from simsearch.tables.columns import (
     named,
 )
 from simsearch.tables.parsing import Packed, Parser, holds_vectors
-from simsearch.tables.paths import check_outside
+from simsearch.tables.rereading import SCANNED_PATH, check_outside, check_query
 from simsearch.tables.sealed import SEALED, unseal
 from simsearch.tables.store import PathLike
 
 Conversion: TypeAlias = Callable[[pl.Series, int], pl.Series]  # takes a batch's column, and its first row's number
 
-SCANNED_PATH = "_simsearch_path"  # `scan` notes it on its lazy frame, which could not tell it otherwise
 _QUERY_ROWS = 4096
+_UNTYPED = ("csv", "tsv", "xlsx")
 
 
 class Batches(NamedTuple):
@@ -94,8 +94,11 @@ class Source:
             raise error.prefixed(f"{self.name}: ") from None
 
     def check_output(self, out: PathLike) -> None:
-        if (path := getattr(self.origin, SCANNED_PATH, self.path if self.kind else None)) is not None:
-            check_outside(out, path)
+        """Refuse an output that the next run would read as more of this input."""
+        if isinstance(self.origin, pl.LazyFrame):
+            check_query(out, self.origin)
+        elif self.path is not None:
+            check_outside(out, self.path)
 
     @overload
     def column(self, name: str) -> str: ...
@@ -168,11 +171,15 @@ class Source:
         self.used.append(name := self._from_text(name, cells.as_labels))
         return name
 
+    def keys(self, names: Sequence[str]) -> None:
+        """Name the `by` keys, once `meet` has given them their types."""
+        for name in names:
+            if self.kind in _UNTYPED and self.column(name) not in self.conversions:
+                self._from_text(name, cells.as_keys)
+
     def like(self, name: str, dtype: pl.DataType) -> str:
         """Name a column that is to meet one of this type. CSV has no types, and JSON none for dates, so they adapt."""
-        if dtype != pl.String and (
-            self.kind in ("csv", "tsv", "xlsx") or (self.kind == "json" and dtype.is_temporal())
-        ):
+        if dtype != pl.String and (self.kind in _UNTYPED or (self.kind == "json" and dtype.is_temporal())):
             return self._from_text(name, partial(cells.as_type, dtype))
         return self.column(name)
 
@@ -236,11 +243,13 @@ class Source:
             native = self.origin.lazy() if isinstance(self.origin, Table | pl.LazyFrame) else None
             if native is not None:
                 return native
-        return lazy_batches(self.schema, self.batches)
+        return lazy_batches(self.schema, self.batches, self.path)
 
 
-def lazy_batches(schema: pl.Schema, read: Callable[[list[str] | None], Iterator[pl.DataFrame]]) -> pl.LazyFrame:
-    """Return a lazy frame whose rows come from `read(columns)`."""
+def lazy_batches(
+    schema: pl.Schema, read: Callable[[list[str] | None], Iterator[pl.DataFrame]], path: str | None = None
+) -> pl.LazyFrame:
+    """Return a lazy frame whose rows come from `read(columns)`, which reads `path` if there is one."""
 
     def source(
         columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: int | None
@@ -254,4 +263,5 @@ def lazy_batches(schema: pl.Schema, read: Callable[[list[str] | None], Iterator[
             if limit is not None and rows >= limit:
                 return
 
+    setattr(source, SCANNED_PATH, path)
     return register_io_source(source, schema=schema, is_pure=True)

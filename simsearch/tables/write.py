@@ -101,18 +101,21 @@ def as_flat_types(frame: pl.LazyFrame) -> pl.LazyFrame:
     )
 
 
-def for_json(frame: pl.DataFrame) -> pl.DataFrame:
-    """Spell the types that JSON lacks, and refuse an infinity, which would become null."""
+def _has_infinity(values: pl.Series) -> bool:
+    if isinstance(values.dtype, pl.Struct):
+        return any(_has_infinity(field.alias("")) for field in values.struct.unnest())
+    if isinstance(values.dtype, pl.List | pl.Array):
+        return _has_infinity(values.explode())
+    return values.dtype.is_float() and values.is_infinite().any()
 
-    def check(name: str, values: pl.Series) -> None:
-        if values.dtype.is_float() and values.is_infinite().any():
-            raise DataError(f"column {name!r} holds an infinity, which JSON cannot; write .parquet, .arrow or .csv")
-        for field in values.struct.unnest() if isinstance(values.dtype, pl.Struct) else ():
-            check(name, field.alias(""))
 
+def for_text(frame: pl.DataFrame, *, is_json: bool = True) -> pl.DataFrame:
+    """Spell the types that JSON lacks, and refuse an infinity, which would become null. CSV's nested cells are JSON."""
+    frame = as_json_types(frame)
     for values in frame:
-        check(values.name, values.alias(""))
-    return as_json_types(frame)
+        if (is_json or values.dtype.is_nested()) and _has_infinity(values.alias("")):
+            raise DataError(f"column {values.name!r} holds an infinity, which JSON cannot; write .parquet or .arrow")
+    return frame
 
 
 def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind, bom: bool) -> None:
@@ -175,12 +178,10 @@ def write(batches: Iterable[pl.DataFrame], path: PathLike, *, bom: bool = False)
     it was. `bom` starts CSV and TSV with a byte-order mark.
     """
     kind = check_output(path)
-    if kind == "json":
-        batches = map(for_json, batches)
-    elif kind == "xlsx":
-        batches = map(as_json_types, batches)
-    elif kind in ("csv", "tsv"):
-        batches = without_formulas(map(as_json_types, batches), os.fspath(path))
+    if kind not in ("parquet", "ipc"):
+        batches = (for_text(batch, is_json=kind == "json") for batch in batches)
+    if kind in ("csv", "tsv"):
+        batches = without_formulas(batches, os.fspath(path))
     # An object store shows an upload only once it is complete.
     with nullcontext(path) if is_url(path) else replacing(path) as aside:
         _sink_batches(iter(batches), aside, kind, bom)

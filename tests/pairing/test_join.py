@@ -1,5 +1,6 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -173,6 +174,19 @@ def test_undefined_rows_are_counted_once(way, caplog):
         ss.join(left, right, **brute.memory_for(way))
     expected = [int(np.isnan(brute.scores_of(side, side).diagonal()).sum()) for side in (left, right)]
     assert [record.undefined_rows for record in caplog.records] == expected
+
+
+@pytest.mark.parametrize("k", [3, 20, 39, 45])
+def test_the_early_refusal_of_mutual_pairs_is_sure(k, monkeypatch):
+    rows = np.arange(1.0, 41.0)[:, None]  # under Dot, every row prefers the same rows, so the fewest pairs are mutual
+    for call in (partial(ss.join, rows, rows.copy()), partial(ss.pairs, rows)):
+        count = call(k=k, mutual=True, measure=ss.Dot()).height
+        assert call(k=k, mutual=True, measure=ss.Dot(), max_pairs=count).height == count
+        with monkeypatch.context() as patch:
+            patch.delattr("simsearch.pairing.partitioned.PartitionedSearch.matches")
+            patch.delattr("simsearch.pairing.table_search.TableSearch.matches")
+            with pytest.raises(ss.LimitError, match="max_pairs"):
+                call(k=k, mutual=True, measure=ss.Dot(), max_pairs=count // 2)
 
 
 def test_wide_pairs_count_for_more_of_the_limit(tmp_path):

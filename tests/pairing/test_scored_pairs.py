@@ -46,6 +46,16 @@ def test_assign_takes_the_results_of_join_and_pairs():
     assert named["score"].equals(within["score"])
 
 
+def test_assign_asks_where_the_ids_may_be_of_one_table_or_of_two(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pl.DataFrame({"id": rng.permutation(40), "emb": rng.normal(size=(40, 8))})
+    shuffled = ss.pairs(table, "emb", k=39, id="id")
+    with pytest.raises(ss.OptionError, match="same_table="):
+        ss.assign(shuffled)
+    ss.pairs(table, "emb", k=39, out=(path := tmp_path / "pairs.csv"))  # as text, "10" is below "9"
+    assert len(ss.assign(path)) == len(ss.assign(shuffled, same_table=True)) == 20
+
+
 def test_assign_with_distances_thresholds_and_nulls():
     pairs = scored((1, "x", 0.7), (1, "y", 0.2), (2, "x", float("nan")), (3, None, 0.1), (4, "z", 0.8))
     pairs = pairs.cast({"score": pl.Float32})

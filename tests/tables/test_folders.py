@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import simsearch as ss
+from simsearch.tables.write import write
 
 
 @pytest.fixture(autouse=True)
@@ -110,3 +112,22 @@ def test_an_output_inside_a_scanned_folder_is_refused(tmp_path):
     pl.DataFrame({"emb": [[1.0, 0.0]]}).write_parquet(tmp_path / "a.parquet")
     with pytest.raises(ss.OptionError, match="next run would read it"):
         ss.dedupe(ss.scan(tmp_path), threshold=0.9, out=tmp_path / "b.parquet")
+
+
+@pytest.mark.parametrize("scan", [ss.scan, pl.scan_parquet, pl.scan_ndjson], ids=["ours", "parquet", "json"])
+@pytest.mark.parametrize("text", [False, True])
+def test_no_query_reads_its_own_earlier_output(tmp_path, scan, text):
+    ending = "jsonl" if scan is pl.scan_ndjson or (text and scan is ss.scan) else "parquet"
+    (folder := tmp_path / "in").mkdir()
+    write([pl.DataFrame({"n": [1, 2], "emb": [[1.0, 0.0], [0.0, 1.0]]})], folder / f"a.{ending}")
+
+    def run(out):
+        query = scan(folder).filter(pl.col("n") > 0).select("n", "emb")
+        return ss.join(query, np.eye(2), k=1, how="semi", left_on="emb", out=out)
+
+    with suppress(ss.OptionError):  # some plans tell already
+        assert run(folder / f"b.{ending}") == 2
+    with pytest.raises(ss.OptionError, match="elsewhere"):
+        run(folder / f"b.{ending}")
+    (folder / f"b.{ending}").unlink(missing_ok=True)
+    assert run(tmp_path / f"b.{ending}") == run(tmp_path / f"b.{ending}") == 2

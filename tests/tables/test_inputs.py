@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import uuid
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -235,10 +236,12 @@ def test_nan_is_no_id():
         paired(TABLE.with_columns(id=pl.Series([1, math.nan, 2], dtype=pl.Float64)), id="id")
 
 
-def test_an_infinity_is_not_written_as_null():
-    table = TABLE.with_columns(pl.struct(price=math.inf).alias("offer"))
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("offer", [{"price": math.inf}, [1.0, -math.inf], [{"prices": [math.inf]}]])
+def test_an_infinity_is_not_written_as_null(offer, out):
+    table = TABLE.with_columns(offer=pl.Series([None, offer, None]))
     with pytest.raises(ss.DataError, match="'offer' holds an infinity"):
-        ss.dedupe(table, threshold=0.9, out="out.jsonl")
+        ss.dedupe(table, on="emb", threshold=0.9, out=out)
 
 
 @pytest.mark.parametrize("missing", [None, math.nan, "", " ", "NULL", "\\N", "nan", "#N/A"])
@@ -247,6 +250,16 @@ def test_a_missing_key_matches_nothing(missing):
     table = pl.DataFrame({"key": [missing, missing, key, key], "emb": [[1.0]] * 4})
     assert paired(table, by="key") == [(2, 3)]
     assert ss.Index.build(table).search(table, 4, by="key")["query"].to_list() == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("word", ["NA", "None"])
+def test_a_key_in_csv_that_may_be_missing_or_a_name_is_asked_about(word):
+    path = saved("a.csv", f'region,emb\nEU,"[3.0, 4.0]"\n{word},"[3.0, 4.0]"\n{word},"[3.0, 4.0]"\n')
+    index = ss.Index.build(ss.scan(path))
+    for call in (paired, index.search, partial(ss.Matcher, on="emb"), partial(ss.join, right=index)):
+        with pytest.raises(ss.DataError, match=f"'{word}' at row 1, which may be a missing key or a name"):
+            call(path, by="region")
+    assert paired(ss.scan(path), by="region") == [(1, 2)]
 
 
 def test_a_csv_files_keys_take_the_other_sides_type():

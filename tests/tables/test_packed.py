@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import simsearch as ss
+from simsearch.tables.write import write
 
 VECTORS = np.array([[0.5, -2.0, 96.0], [0.0, 0.0, 0.0], [-0.125, 3.0, 1.0]], np.float32)
 WORDS = {
@@ -45,6 +46,38 @@ def test_bits_rank_as_hamming_distance_does():
     table = unpacked(pl.Series(unsigned), "bits").to_frame()
     found = ss.join(table[:1], table, k=50)["row_right"].to_list()
     assert found == np.argsort((bits != bits[0]).sum(axis=1), kind="stable").tolist()
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("packed", ["offset", "bits", "float16", "bfloat16", "float32"])
+def test_codes_that_lost_their_unsigned_type_are_refused_too(tmp_path, ending, packed):
+    vectors = np.random.default_rng(0).normal(0, 0.1, (200, 256)).astype(np.float32)
+    codes = {
+        "offset": (300 * vectors + 128).clip(0, 255).astype(np.uint8),
+        "bits": np.packbits(vectors > 0, axis=1),
+        "float16": vectors.astype("<f2").view("<u2"),
+        "bfloat16": vectors.view("<u4") >> 16,
+        "float32": vectors.view("<u4"),
+    }[packed]
+    write([pl.DataFrame({"id": range(200), "emb": codes.tolist()})], path := tmp_path / f"codes.{ending}")
+    for data in (path, ss.scan(path)):
+        for measure in (None, ss.Projection(np.eye(codes.shape[1]) + 0.01)):
+            with pytest.raises(ss.SchemaError, match="packed="):
+                ss.dedupe(data, threshold=0.7, measure=measure)
+    assert ss.dedupe(ss.scan(path, packed=packed), threshold=0.7)["duplicate_of"].count() == 0
+    assert ss.dedupe(ss.scan(path, packed="plain"), threshold=0.7)["duplicate_of"].count() > 150
+
+
+def test_counts_and_signed_integers_are_not_taken_for_codes():
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (99, 784)) * (rng.random((99, 784)) < 0.3)
+    for numbers in (
+        pixels,
+        rng.poisson(3, (99, 64)),
+        rng.integers(-128, 128, (99, 64)),
+        np.arange(256).reshape(16, 16),
+    ):
+        assert len(ss.Index.build(numbers)) == len(numbers)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])

@@ -109,7 +109,7 @@ def certify_missed(pairs: ScoredPairs, max_missed: float, risk: float) -> Certif
         return Certified(
             nothing,
             f"showing that at most {max_missed:g} of the matches are lost takes {pairs_needed(0, max_missed, risk):,} "
-            f"labelled matches, and only {pairs.matches:,} choose thresholds. Label more pairs, or raise max_missed",
+            f"labelled matches, and only {pairs.matches:,} choose thresholds. Label more pairs, or allow more misses",
         )
     weakest_spared = np.flatnonzero(pairs.similar)[-too_many]
     spared = pairs.cuts[np.searchsorted(pairs.cuts, weakest_spared + 1)]

@@ -39,6 +39,7 @@ class Records:
         tables: list[pl.DataFrame] = []
         for side, (source, id) in enumerate(zip(sources, ids, strict=True)):
             source.find_vectors()
+            source.keys(by[side])
             suffixes = SUFFIXES if len(sources) == 1 else [SUFFIXES[side]]
             wanted = [name for name in source.stored if any(name + suffix in others for suffix in suffixes)]
             tables.append(source.frame([*on[side], *by[side], *wanted, *([] if id is None else [id])]))

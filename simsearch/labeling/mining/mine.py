@@ -222,6 +222,8 @@ def mine_negatives(
         copies = Copies(search, *sides, copy_threshold)
         known: Positives
         known = ClassPositives(copies) if listed is None else ListedPositives(copies, *read_pairs(listed, *sides))
+        if not keys and bounds == Bounds(None, None, None, None):
+            limit.require_room(known.expected_rows(choice.n, choice.skip) // 2)  # half allows for copies and nulls
         has_enough = np.zeros(left.table.rows, bool)
 
         def mined() -> Iterator[tuple[Hits, Hits]]:

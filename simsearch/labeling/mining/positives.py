@@ -73,6 +73,13 @@ class Positives(ABC):
         groups, rows = self.members
         return np.sort(text_keys(groups, self.copies.corpus.text_hashes[rows]))
 
+    def expected_rows(self, n: int, skip: int) -> int:
+        """Return how many negatives the anchors would get, if every row but their positives could be one."""
+        groups = self.members[0]
+        usable = len(self.copies.corpus) if self.corpus_classes is None else np.count_nonzero(groups >= 0)
+        positives = np.bincount(groups[groups >= 0], minlength=self.groups.max(initial=0) + 1)
+        return int((usable - skip - positives[self.groups[np.unique(self.shown.query)]]).clip(0, n).sum())
+
     def may_be_negatives(self, hits: Hits) -> Array:
         barred = self.copies.of_anchors(hits)
         if self.copies.corpus.text is not None:

@@ -14,7 +14,7 @@ from simsearch.errors import Option, OptionError, SchemaError, require_columns
 from simsearch.options import DEFAULT_MEMORY, byte_count
 from simsearch.tables import store
 from simsearch.tables.blocks import UNNAMED, FrameTable, Table, frame_of, gathered
-from simsearch.tables.parquet import ParquetTable
+from simsearch.tables.parquet import ParquetTable, frame_from_arrow
 from simsearch.tables.read import open_path
 from simsearch.tables.source import Source
 from simsearch.tables.store import PathLike
@@ -89,7 +89,7 @@ def _open(data: Any, name: str) -> Source | ArrowVectors | ArrayVectors:
                 f"each column of {name} should have one type and its own name: {'; '.join(map(str, error.args))}"
             ) from None
         if pa.types.is_struct(data.type):
-            return Source(FrameTable(pl.DataFrame(pl.from_arrow(pa.Table.from_struct_array(data), rechunk=False))))
+            return Source(FrameTable(frame_from_arrow(pa.Table.from_struct_array(data))))
     return _bare_vectors(name, data)
 
 

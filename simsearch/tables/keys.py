@@ -1,7 +1,8 @@
 """Ids and keys: which types can meet, in a comparison or in one table, and numbering the rows with equal keys."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import cast
 
 import numpy as np
@@ -124,8 +125,14 @@ def _missing_as_null(keys: pl.Series) -> pl.Series:
         return keys.fill_nan(None)
     if _family(keys.dtype) == "text":
         is_missing = keys.cast(pl.String).str.strip_chars().is_in(_MISSING_KEYS).fill_null(False)
-        return keys.zip_with(~is_missing, keys.clear(len(keys))) if is_missing.any() else keys
-    return keys
+    elif keys.dtype == pl.Binary:
+        is_missing = (keys.bin.size() == 0).fill_null(False)
+    elif isinstance(keys.dtype, pl.Struct):  # as with several key columns, one missing part is enough
+        parts = (_missing_as_null(field.alias("")).is_null() for field in keys.struct.unnest())
+        is_missing = reduce(or_, parts, keys.is_null())
+    else:
+        return keys
+    return keys.zip_with(~is_missing, keys.clear(len(keys))) if is_missing.any() else keys
 
 
 class Groups:

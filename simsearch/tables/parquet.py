@@ -41,6 +41,15 @@ def uuid_text(values: pl.Series) -> pl.Series:
     return digits.str.replace(r"(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-").alias(values.name)
 
 
+def frame_from_arrow(table: pa.Table | pa.RecordBatch) -> pl.DataFrame:
+    """Polars would leave UUIDs as bytes."""
+    frame = pl.DataFrame(pl.from_arrow(table, rechunk=False))
+    return frame_of(
+        uuid_text(column) if dtype == pa.uuid() else column
+        for column, dtype in zip(frame, table.schema.types, strict=True)
+    )
+
+
 def _open(path: str) -> pq.ParquetFile:
     return pq.ParquetFile(
         store.open_file(path),

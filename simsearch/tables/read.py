@@ -15,7 +15,7 @@ from simsearch.tables.blocks import Table, column_list, frame_of
 from simsearch.tables.delimited import open_delimited, open_word_vectors
 from simsearch.tables.jsonl import open_json
 from simsearch.tables.keys import widen, widened
-from simsearch.tables.parquet import ParquetTable, pandas_counter, uuid_text
+from simsearch.tables.parquet import ParquetTable, frame_from_arrow, pandas_counter
 from simsearch.tables.parsing import Packed, check_packed
 from simsearch.tables.paths import Dataset, Kind, kind_of, locate, partition_values
 from simsearch.tables.rereading import SCANNED_PATH
@@ -41,8 +41,7 @@ def _open_ipc(file: str) -> Batches:
         )
 
     def as_frame(batch: pa.RecordBatch | pa.Table, first_row: int) -> pl.DataFrame:
-        typed = zip(pl.DataFrame(batch), batch.schema.types, strict=True)
-        columns = [uuid_text(column) if dtype == pa.uuid() else column for column, dtype in typed]
+        columns = frame_from_arrow(batch).get_columns()
         if counter is not None:
             name, start, step = counter
             columns.append(pl.Series(name, start + step * (first_row + np.arange(len(batch)))))

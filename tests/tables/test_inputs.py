@@ -231,6 +231,12 @@ def test_parquet_types_that_polars_lacks(memory):
     assert ss.scan("a.arrow").collect().rows() == expected
 
 
+def test_uuids_of_an_arrow_table_are_text_as_in_files():
+    ids = [uuid.UUID(int=number << 64) for number in range(3)]
+    table = TABLE.drop("id").to_arrow().append_column("id", pa.array([each.bytes for each in ids], pa.uuid()))
+    assert paired(table, id="id") == [(str(ids[0]), str(ids[2]))]
+
+
 def test_nan_is_no_id():
     with pytest.raises(ss.DataError, match="an id in every row"):
         paired(TABLE.with_columns(id=pl.Series([1, math.nan, 2], dtype=pl.Float64)), id="id")
@@ -244,9 +250,9 @@ def test_an_infinity_is_not_written_as_null(offer, out):
         ss.dedupe(table, on="emb", threshold=0.9, out=out)
 
 
-@pytest.mark.parametrize("missing", [None, math.nan, "", " ", "NULL", "\\N", "nan", "#N/A"])
+@pytest.mark.parametrize("missing", [None, math.nan, "", " ", "NULL", "\\N", "nan", "#N/A", b"", {"shop": None}])
 def test_a_missing_key_matches_nothing(missing):
-    key = 1.0 if missing is math.nan else "NA"
+    key = {float: 1.0, bytes: b"7", dict: {"shop": 7}}.get(type(missing), "NA")
     table = pl.DataFrame({"key": [missing, missing, key, key], "emb": [[1.0]] * 4})
     assert paired(table, by="key") == [(2, 3)]
     assert ss.Index.build(table).search(table, 4, by="key")["query"].to_list() == [2, 2, 3, 3]

@@ -21,6 +21,7 @@ from simsearch.index.mapped import MappedRows, RowFacts
 from simsearch.index.segment import Segment
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.lanes import CACHE_LINE
+from simsearch.kernels.list_scan import Coded
 from simsearch.kernels.product import aligned
 from simsearch.progress import progress
 from simsearch.search.rows import Metric, Rows
@@ -203,4 +204,6 @@ def read_segment(folder: Path, entry: Entry, metric: Metric, mmap: bool) -> Segm
     facts = RowFacts(**arrays("rows"))
     rows = read_vectors(checked_path(folder, entry["vectors"]), entry["width"], facts, metric, mmap)
     table = read_columns([checked_path(folder, file) for file in entry["columns"]], mmap)
-    return Segment(rows, table, lists=arrays("lists"), codes=arrays("codes"))
+    # Lists only speed a search up. With some of their arrays missing, it is exact.
+    lists = arrays("lists") if entry["arrays"]["lists"].keys() >= set(Coded._fields) else None
+    return Segment(rows, table, lists=lists, codes=arrays("codes"))

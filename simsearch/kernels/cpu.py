@@ -45,7 +45,7 @@ def _as_bytes(builder: Any, *vectors: Any) -> list[Any]:
     return [builder.bitcast(words, ir.VectorType(emit.BYTE, 4 * words.type.count)) for words in vectors]
 
 
-def _vpdpbusd(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+def vpdpbusd(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}"
     return emit.call(builder, name, sums.type, [sums, unsigned, signed])  # newer LLVMs turn the words to bytes
 
@@ -73,8 +73,8 @@ class InstructionSet(NamedTuple):
 
 
 _INSTRUCTION_SETS = (
-    InstructionSet("avx512vnni", _vpdpbusd, 16, most_sums=24, most_row_vectors=4, query_levels=127, query_offset=128),
-    InstructionSet("avxvnni", _vpdpbusd, 8, most_sums=12, most_row_vectors=2, query_levels=127, query_offset=128),
+    InstructionSet("avx512vnni", vpdpbusd, 16, most_sums=24, most_row_vectors=4, query_levels=127, query_offset=128),
+    InstructionSet("avxvnni", vpdpbusd, 8, most_sums=12, most_row_vectors=2, query_levels=127, query_offset=128),
     # vpmaddubsw saturates at 16 bits, which two products of 7-bit queries cannot reach.
     InstructionSet("avx2", _vpmaddubsw, 8, most_sums=8, most_row_vectors=4, query_levels=63, query_offset=64),
     InstructionSet("dotprod", _sdot, 4, most_sums=24, most_row_vectors=4, query_levels=127, query_offset=0),

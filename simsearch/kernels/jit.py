@@ -105,7 +105,7 @@ def helper(function: Function) -> Function:
 
 def subroutine(function: Function) -> Function:
     """Like `helper`, for a long function with several callers, which is then compiled only once."""
-    return cast(Function, register_jitable(**_OPTIONS)(function))
+    return cast(Function, register_jitable(forceinline=False, **_OPTIONS)(function))
 
 
 def instruction(typer: Callable[..., Any]) -> Callable[..., Any]:

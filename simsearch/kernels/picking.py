@@ -4,7 +4,6 @@ The numbers come in whole groups of `GROUP`. NaN stands for one that is missing.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from simsearch.kernels.lanes import LANES, full, larger, largest, load
 from simsearch.kernels.masks import bit_count, lanes_reaching
 
 GROUP = 64
+_FLOATS, _LABELS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
 
 
 @helper
@@ -64,34 +64,38 @@ def bar_for(numbers: Array, least: Any, wanted: int) -> Any:
     return low
 
 
-def emit_append(builder: Any, mask: Any, vectors: Sequence[Any], targets: Sequence[Any]) -> Any:
-    """Store the masked lanes of each vector together at its target, which has room for them all, and count them."""
-    bits = builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INT64)
-    # With an instruction for it, storing nothing costs less than a branch that is hard to predict.
-    is_due = cgutils.true_bit if "avx512f" in cpu.features() else builder.icmp_unsigned("!=", bits, INT64(0))
-    with builder.if_then(is_due):
-        for vector, target in zip(vectors, targets, strict=True):
-            name = f"llvm.experimental.vector.compress.{emit.vector_suffix(vector.type)}"
-            emit.store(
-                builder, emit.call(builder, name, vector.type, [vector, mask, vector.type(ir.Undefined)]), target
-            )
-    return builder.ctpop(bits)
-
-
 @instruction
-def _append_between(typing: Any, out: Any, count: Any, given: Any, start: Any, low: Any, high: Any) -> Any:
+def append_between(typing: Any, out: Any, count: Any, numbers: Any, labels: Any, low: Any, high: Any) -> Any:
+    """Of the first `LANES` numbers, add those from `low` to just under `high` to the `count` in `out`. Count them.
+
+    `out` is (numbers, int32 labels), with room for all. `labels` is an array, or the first of consecutive ones.
+    """
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def addresses(number: int) -> list[Any]:
-            arrays = zip(signature.args[number], cgutils.unpack_tuple(builder, arguments[number]), strict=True)
-            return [emit.address(context, builder, *array, [arguments[number + 1]], INT64(LANES)) for array in arrays]
+        def address(array_type: Any, array: Any, place: Any) -> Any:
+            return emit.address(context, builder, array_type, array, [place], INT64(LANES))
 
-        kinds = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
-        numbers, labels = (emit.load(builder, *source) for source in zip(addresses(2), kinds, strict=True))
+        values = emit.load(builder, address(numbers, arguments[2], INT64(0)), _FLOATS)
+        if isinstance(labels, types.Array):
+            own_labels = emit.load(builder, address(labels, arguments[3], INT64(0)), _LABELS)
+        else:
+            first = emit.splat(builder, builder.trunc(arguments[3], INT32), LANES)
+            own_labels = builder.add(first, _LABELS(list(range(LANES))))
         lows, highs = (emit.splat(builder, limit, LANES) for limit in arguments[4:])
-        mask = builder.and_(builder.fcmp_ordered(">=", numbers, lows), builder.fcmp_ordered("<", numbers, highs))
-        return emit_append(builder, mask, (numbers, labels), addresses(0))
+        mask = builder.and_(builder.fcmp_ordered(">=", values, lows), builder.fcmp_ordered("<", values, highs))
+        bits = builder.zext(builder.bitcast(mask, ir.IntType(LANES)), INT64)
+        # With an instruction for it, storing nothing costs less than a branch that is hard to predict.
+        is_due = cgutils.true_bit if "avx512f" in cpu.features() else builder.icmp_unsigned("!=", bits, INT64(0))
+        with builder.if_then(is_due):
+            for vector, kind, target in zip(
+                (values, own_labels), out, cgutils.unpack_tuple(builder, arguments[0]), strict=True
+            ):
+                name = f"llvm.experimental.vector.compress.{emit.vector_suffix(vector.type)}"
+                packed = emit.call(builder, name, vector.type, [vector, mask, vector.type(ir.Undefined)])
+                emit.store(builder, packed, address(kind, target, arguments[1]))
+        return builder.ctpop(bits)
 
-    return types.int64(out, types.int64, given, types.int64, types.float32, types.float32), generate
+    return types.int64(out, types.int64, numbers, labels, types.float32, types.float32), generate
 
 
 @subroutine
@@ -99,7 +103,7 @@ def copy_between(out: tuple[Array, Array], given: tuple[Array, Array], low: Any,
     """Copy the (numbers, int32 labels) from `low` to just under `high`, and count them. It works in place too."""
     count = 0
     for start in range(0, len(given[0]), LANES):
-        count += _append_between(out, count, given, start, low, high)
+        count += append_between(out, count, given[0][start:], given[1][start:], low, high)
     return count
 
 

@@ -18,15 +18,26 @@ _LOOK_AHEAD, _CACHED_NUMBERS = 8, 1 << 17  # the rows of a smaller corpus need n
 Compared = tuple[Array, Array, Array, bool]  # the queries, the rows, their checksums, and whether to score by cosine
 
 
-@instruction
-def fetch_soon(typing: Any, array: Any, element: Any) -> Any:
-    """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so it may lie past the end."""
+def _fetcher(level: int) -> Any:
+    def fetch(typing: Any, array: Any, element: Any) -> Any:
+        """Ask for the cache line of a C-contiguous array's n-th element. It reads nothing, so may lie past the end."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        lanes.prefetch(builder, builder.gep(data, [arguments[1]]), level=2)
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            data = context.make_array(array)(context, builder, arguments[0]).data
+            lanes.prefetch(builder, builder.gep(data, [arguments[1]]), level=level)
 
-    return types.void(array, types.int64), generate
+        return types.void(array, types.int64), generate
+
+    return instruction(fetch)
+
+
+fetch_now, fetch_soon = _fetcher(1), _fetcher(2)
+
+
+@helper
+def exact_score(xy: float, xx: float, yy: float, cosine: bool) -> Any:
+    """Return a hit's score from its sums, which for float32 rows cannot leave float64's range."""
+    return np.float32(xy / math.sqrt(xx * yy) if cosine else xy) + np.float32(0.0)  # -0.0 must tie with 0.0
 
 
 @helper
@@ -70,9 +81,9 @@ def rescore(query: Array, row: Array, score: Array, vectors: Compared, cutoffs: 
             continue
         i, j = query[place], row[place]
         require_intact(matrix, checksums, j)
-        xy, xx, yy = products(queries, i, matrix, j, 1.0, 1.0)  # float32 rows cannot leave float64's range
-        exact = np.float32(xy / math.sqrt(xx * yy) if cosine else xy)
-        query[kept], row[kept], score[kept] = i, j, exact + np.float32(0.0)  # -0.0 must tie with 0.0
+        xy, xx, yy = products(queries, i, matrix, j, 1.0, 1.0)
+        exact = exact_score(xy, xx, yy, cosine)
+        query[kept], row[kept], score[kept] = i, j, exact
         kept += (exact >= cutoffs[i]) & (exact <= ceiling_of(rules, i))
     return kept
 

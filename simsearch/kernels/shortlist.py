@@ -9,12 +9,10 @@ import numpy as np
 
 from simsearch.kernels.checksums import require_intact
 from simsearch.kernels.jit import Array, helper, subroutine
+from simsearch.kernels.lanes import LANES, add_product, full, load, total
 from simsearch.kernels.picking import bar_for, copy_between, keep_best, pad
-from simsearch.kernels.rowwise import cosine_of, dot_of
-from simsearch.kernels.selection import fetch_soon, score_of, sort_key
+from simsearch.kernels.selection import exact_score, fetch_now, fetch_soon, score_of, sort_key
 from simsearch.kernels.visits import Rules, admits, ceiling_of
-
-_ROWS_AHEAD = 2
 
 # What is known of a query while it is searched.
 QUERY = np.dtype(
@@ -29,6 +27,9 @@ QUERY = np.dtype(
         ("nearest", np.float32),  # the nearness of its first list
         ("sure", np.float32),  # it probes every list that is this near, whatever it finds
         ("reached", np.float32),  # it has probed every list that is this near
+        ("farthest", np.float32),  # this round takes no list that is less near
+        ("panel_bar", np.float32),  # this round scans the panels whose summaries score this much
+        ("near", np.int32),  # how many are that near, in whole groups
         ("probed", np.int32),
         ("rule", np.int32),
         ("hits", np.int32),
@@ -78,22 +79,47 @@ def _admit(scoring: Scoring, number: int, slots: Array) -> int:
 
 
 @helper
+def _add_products(x: Any, sums: tuple[Any, Any], matrix: Array, rows: tuple[Any, Any], start: int) -> tuple[Any, Any]:
+    """Add to a row's x·y and y·y, and ask for the same stretch of a coming row."""
+    fetch_now(matrix, rows[1] * matrix.shape[1] + start)
+    y = load(matrix, rows[0], start)
+    return add_product(x, y, sums[0]), add_product(y, y, sums[1])
+
+
+@helper
+def _with_coming(rows: Array, place: int) -> tuple[Any, Any]:
+    return np.int64(rows[min(place, len(rows) - 1)]), np.int64(rows[min(place + 4, len(rows) - 1)])
+
+
+@helper
+def _fill_exact(scores: Array, scoring: Scoring, number: int, rows: Array) -> None:
+    """Score four rows at a time, since one alone would mostly wait for memory. `scores` has room for three more."""
+    queries, matrix = scoring.queries, scoring.matrix
+    for row in rows:  # so that all their pages are looked up at once
+        fetch_soon(matrix, np.int64(row) * matrix.shape[1])
+    for first in range(0, len(rows), 4):
+        a, b = _with_coming(rows, first), _with_coming(rows, first + 1)
+        c, d = _with_coming(rows, first + 2), _with_coming(rows, first + 3)
+        squares = full(0.0)
+        of_a = of_b = of_c = of_d = squares, squares
+        for start in range(0, matrix.shape[1], LANES):
+            x = load(queries, number, start)
+            squares = add_product(x, x, squares)
+            of_a, of_b = _add_products(x, of_a, matrix, a, start), _add_products(x, of_b, matrix, b, start)
+            of_c, of_d = _add_products(x, of_c, matrix, c, start), _add_products(x, of_d, matrix, d, start)
+        for place, (xy, yy) in enumerate((of_a, of_b, of_c, of_d)):
+            scores[first + place] = exact_score(total(xy), total(squares), total(yy), scoring.cosine)
+
+
+@helper
 def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
-    queries, matrix, k, width = scoring.queries, scoring.matrix, scoring.k, scoring.matrix.shape[1]
+    k, scores = scoring.k, scoring.taken[0]
     heap, ceiling = scoring.keys[number * k : (number + 1) * k], ceiling_of(scoring.rules, number)
-    for coming in rows:  # so that all their pages are looked up at once
-        fetch_soon(matrix, np.int64(coming) * width)
-        fetch_soon(matrix, np.int64(coming) * width + width - 1)
-    for place in range(-_ROWS_AHEAD, len(rows)):
-        if place + _ROWS_AHEAD < len(rows):
-            for element in range(16, width, 16):
-                fetch_soon(matrix, np.int64(rows[place + _ROWS_AHEAD]) * width + element)
-        if place < 0:
-            continue
+    _fill_exact(scores, scoring, number, rows)
+    for place in range(len(rows)):
         row: Any = np.int64(rows[place])
-        require_intact(matrix, scoring.checksums, row)
-        exact = cosine_of(queries, number, matrix, row) if scoring.cosine else dot_of(queries, number, matrix, row, 1.0)
-        score: Any = np.float32(exact) + np.float32(0.0)  # -0.0 must tie with 0.0
+        require_intact(scoring.matrix, scoring.checksums, row)
+        score = scores[place]
         if not query.cutoff <= score <= ceiling:
             continue
         if k:
@@ -109,14 +135,14 @@ def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
 
 
 @subroutine
-def settle(scoring: Scoring, query: Any, number: int, held: Shortlists, place: int, most_left: int) -> None:
+def settle(scoring: Scoring, query: Any, number: int, held: Shortlists, most_left: int) -> None:
     """Score a query's likeliest rows, which rule out most others, until it has k hits and few enough rows are left."""
-    uppers, slots, count = held.uppers[place], held.slots[place], held.counts[place]
-    wanted = scoring.k + scoring.k // 2 + 1 if scoring.k else count
+    uppers, slots, count = held.uppers[number], held.slots[number], held.counts[number]
+    wanted = scoring.k + scoring.k // 5 + 2 if scoring.k else count
     while count > most_left or (count and query.hits < scoring.k):
         shortlist = uppers[: pad(uppers, count)], slots
         bar = bar_for(shortlist[0], query.least, wanted)
         taken = scoring.taken[1][: copy_between(scoring.taken, shortlist, bar, np.float32(np.inf))]
         _score(scoring, query, number, taken[: _admit(scoring, number, taken)])
         count, wanted = copy_between((uppers, slots), shortlist, query.least, bar), 2 * wanted
-    held.counts[place] = count
+    held.counts[number] = count

@@ -83,7 +83,7 @@ def put_signs(panels: Array, slot: int, vector: Array, packed: Array, terms: tup
 
 
 @helper
-def _take_away(work: Array, directions: Array, number: int) -> tuple[float, float]:
+def take_away(work: Array, directions: Array, number: int) -> tuple[float, float]:
     """Leave in `work[0]` its rest beside a direction. Return its ALONG_CENTROID and SIGN_SCALE."""
     along = products(work, 0, directions, number, 1.0, 1.0)[0]
     squares = magnitudes = signed = full(0.0)
@@ -106,7 +106,7 @@ def code_signs(
     for row in range(len(matrix)):
         if lists[row] >= 0:
             length, along_mean = rotate(work, matrix, row, basis)
-            along_centroid, scale = _take_away(work, directions, lists[row])
+            along_centroid, scale = take_away(work, directions, lists[row])
             terms = length * along_mean, length * along_centroid, length * scale
             put_signs(panels, slots[row], work[0], packed, terms)
             lengths[row] = length

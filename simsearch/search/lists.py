@@ -4,14 +4,15 @@ import math
 import threading
 from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
+from simsearch.kernels.list_scan import Coded
 from simsearch.kernels.lookup import PANEL_SLOTS
-from simsearch.kernels.probing import Coded, fill_nearness, probe
+from simsearch.kernels.probing import fill_nearness, probe, scratch_sizes
 from simsearch.kernels.visits import ALLOWED
 from simsearch.progress import progress
 from simsearch.search.corpus import Corpus
@@ -20,11 +21,14 @@ from simsearch.search.reach import DEPTHS, at_depth, rules_for
 from simsearch.search.rows import Rows
 from simsearch.search.schedule import Request
 from simsearch.search.sign_codes import code_lists
+from simsearch.vectors.results import allocate
 
 _FEW_QUERIES = 16  # fewer do not repay a second thread
+_QUERIES_PER_LIST = 2  # in one block
 _MOST_PAIRS = 3 << 30  # of query and row in one block, which cannot be interrupted: at worst a second or two
 _MOST_KEYS = 1 << 17  # of one block's hits under k
 _USUAL_HITS = 128  # per query without k: the room to start with
+_BYTE = np.dtype(np.uint8)
 _ALL_LIVE = frozen(np.empty(0, bool))
 _SAMPLED_PLACES = np.sort(np.random.default_rng(0).random(256))
 
@@ -43,6 +47,15 @@ def _share(mask: Array) -> float:
 
 def _reach(arrays: Mapping[str, Array], k: int | None, share: float) -> tuple[Array, float]:
     return rules_for(arrays["depth_rules"], arrays["threshold_rules"], k, share), float(arrays["margin"])
+
+
+class Nearness(NamedTuple):
+    """A row for each query."""
+
+    of_lists: Array
+    of_own_lists: Array  # of the slots that were asked about
+    of_summaries: Array  # likewise
+    lengths: Array
 
 
 class Lists:
@@ -76,7 +89,7 @@ class Lists:
 
     def of_rows(self, row_count: int) -> Array:
         """Return each row's list, or -1."""
-        bounds, slot_rows = self._coded.bounds, self._coded.slot_rows
+        bounds, slot_rows = self._coded.first_panels, self._coded.slot_rows
         lists = np.full(row_count + 1, -1, np.int32)  # the last is for empty slots
         lists[slot_rows] = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), PANEL_SLOTS * np.diff(bounds))
         return lists[:-1]
@@ -85,18 +98,29 @@ class Lists:
         """Return the same lists with the live rows alone. `rows` is a copy of those."""
         return Lists(self.arrays | code_lists(rows, self.centroids, self.of_rows(len(live))[live], lambda count: None))
 
-    def nearness(self, queries: Array) -> tuple[Array, Array]:
-        """Return each query's nearness to each list, and the queries' lengths."""
-        nearness = np.empty((len(queries), self._coded.weights.shape[1]), np.float32)
+    def nearness(self, queries: Array, slots: Array) -> Nearness:
+        """Score the lists as a search would. `slots` has a row for each query, of those whose panels to score too."""
+        panels = slots // PANEL_SLOTS
+        lists = np.searchsorted(self._coded.first_panels, panels, "right") - 1
+        nearness, summaries = (
+            np.empty((len(queries), len(self.centroids)), np.float32),
+            np.empty(slots.shape, np.float32),
+        )
         lengths = np.empty(len(queries))
-        fill_nearness(nearness, lengths, queries, self._coded)
-        return nearness[:, : len(self.centroids)], lengths
+        fill_nearness(nearness, lengths, summaries, queries, lists, panels, self._coded)
+        return Nearness(nearness, np.take_along_axis(nearness, lists, axis=1), summaries, lengths)
+
+    def slots_of(self, rows: Array) -> Array:
+        slots = np.flatnonzero(np.isin(self._coded.slot_rows, rows, kind="table"))
+        own_rows = self._coded.slot_rows[slots]
+        order = own_rows.argsort()
+        return slots[order[own_rows[order].searchsorted(rows)]]
 
     def search(self, rows: Rows, request: Request, live: Array | None) -> Hits:
         """Search the rows that these lists were made of. A query's hits do not depend on the other queries."""
         k, query_count, live = request.k, len(request.cutoffs), _ALL_LIVE if live is None else frozen(live)
         reach = self._reach(k, _share(request.rules[ALLOWED]) * _share(live))
-        shared = live, (rows.unchecked, rows.checksums, rows.metric == "cosine"), self._coded, *reach
+        shared = self._coded, live, (rows.unchecked, rows.checksums, rows.metric == "cosine"), *reach
         if query_count < _FEW_QUERIES:
             return _search_block(request, shared, 0)
         lock, hit_count = threading.Lock(), 0
@@ -110,8 +134,8 @@ class Lists:
             advance(span[1] - span[0])
             return hits._replace(query=hits.query + span[0])
 
-        # With about a query for each list, the lists are read few times, and the queries' tables stay in the cache.
-        limits = len(self.centroids) * 5 // 4, _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
+        # With a few queries for each list, the lists are read few times, and the queries' tables stay in the cache.
+        limits = len(self.centroids) * _QUERIES_PER_LIST, _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
         most = max(1, min(*limits, -(-query_count // parallel.thread_count())))
         with progress("Searching", query_count) as advance:
             return concatenate(parallel.run(search_span, parallel.spans(query_count, most)))
@@ -120,9 +144,11 @@ class Lists:
 def _search_block(request: Request, shared: tuple[Any, ...], hits_elsewhere: int) -> Hits:
     queries, cutoffs, _groups, rules, k, max_hits, _engine = request
     room = len(cutoffs) * (k or _USUAL_HITS)
+    sizes = scratch_sizes(len(cutoffs), k or 0, shared[0])
+    scratch = allocate((sum(sizes),), _BYTE)  # the kernel's own pages would be faulted in anew by every call
     while True:
         hits = Hits.empty(room)
-        count = probe(*hits, (queries.matrix, queries.defined, cutoffs), k or 0, rules, *shared)
+        count = probe(*hits, (queries.matrix, queries.defined, cutoffs), k or 0, rules, scratch, sizes, *shared)
         require_few_hits(hits_elsewhere + count, max_hits)
         if count <= room:
             hits = hits if count == room else hits.take(slice(count))

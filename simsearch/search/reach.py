@@ -7,6 +7,8 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 - its nearness is close to the query's cut-off (its k-th score so far), which takes a query with poor hits farther.
 
 A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
+
+Within those lists it scans a panel if the panel's summary scores close to the nearest list, or close to the cut-off.
 """
 
 import math
@@ -16,13 +18,17 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.probing import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS
+from simsearch.kernels.probing import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS, PANEL_BELOW_CUTOFF
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
 _USUAL_SHARE = 0.8  # of the sample
 _LEAST_WIDENING, _MOST_WIDENING = 0.3, 2.0
 _STANDARD_ERRORS = 2.0
+# How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The third may miss
+# most, as it serves unlike queries worst.
+_MISSES = 1, 1, 2, 1, 0.5
+_EVERY_PANEL = 1e30, 1e30
 
 
 class Evidence(NamedTuple):
@@ -31,6 +37,7 @@ class Evidence(NamedTuple):
     score: Array
     nearness: Array  # of the hit's list
     place: Array  # of that list among the query's lists, from 1
+    summary: Array  # the score of the summary of the hit's panel
     nearest: Array  # one column: the nearness of the query's first list
 
 
@@ -50,19 +57,20 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
     counts = np.bincount(query, minlength=len(wanted))
     has_hits, nearest, nearness = counts > 0, evidence.nearest[:, 0], evidence.nearness[query, depth]
     if not len(query):
-        return [-math.inf, list_count, 0.0, 0.0, 0.0, 0.0, slope]
+        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, slope]
     usual = [float(np.quantile(values[has_hits], 1 - _USUAL_SHARE)) for values in (nearest, cutoffs)]
     widening = slope * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
-    needs = evidence.place[query, depth], nearest[query] - nearness, cutoffs[query] - nearness
+    scores = nearness, evidence.summary[query, depth]
+    needs = [evidence.place[query, depth], *(top[query] - score for score in scores for top in (nearest, cutoffs))]
     ordered = [np.sort(need) for need in needs]
 
-    # Each condition alone may miss the same share of hits; the third twice that, as it serves unlike queries worst.
-    rule, safe, risky = [list_count, 0.0, 0.0], 0.0, min(0.25, 6 * (1 - recall))
+    rule, safe, risky = [list_count, 0.0, 0.0, *_EVERY_PANEL], 0.0, min(0.25, 6 * (1 - recall))
     for _ in range(7):
         share = (safe + risky) / 2
-        places = [int((len(query) - 1) * (1 - share * times)) for times in (1, 1, 2)]
+        places = [int((len(query) - 1) * (1 - share * times)) for times in _MISSES]
         limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
         found = (needs[0] <= limits[0]) | (needs[1] <= limits[1] + widening) | (needs[2] <= limits[2] + widening)
+        found &= (needs[3] <= limits[3]) | (needs[4] <= limits[4])
         if surely_reached(np.bincount(query, found, len(wanted))[has_hits] / counts[has_hits]) >= recall:
             rule, safe = limits, share
         else:
@@ -87,6 +95,9 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     # Shallow searches find most hits in the first list or two, which says little of queries that do not.
     table, floored = np.array(rules, np.float32), [LEAST_LISTS, BELOW_NEAREST]
     table[:, floored] = np.maximum(table[:, floored], table[DEPTHS.index(3), floored])
+    # If the nearest hits are chunks of one document, only deep searches show how far others lie from their summaries.
+    gaps = table[:, PANEL_BELOW_CUTOFF]
+    np.maximum(gaps, gaps[DEPTHS.index(MOST_HITS)], out=gaps)
     by_depth, by_threshold = np.split(table, [len(DEPTHS)])
     lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search
     return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}

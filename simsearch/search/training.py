@@ -32,7 +32,8 @@ _ROWS_PER_LIST, _FEWEST_ROWS_PER_LIST = 64, 12  # in the sample that is clustere
 _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
-_LISTS_SHARE = 0.85  # of the hits that may be missed, those that may lie in unprobed lists
+_LISTS_SHARE = 0.85  # of the hits that may be missed, those that may lie in lists and panels that are not scanned
+_MOST_LOOSENING = 1.8
 _AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
 _BLOCK_BYTES, _COPIED_BLOCK_BYTES = 96 << 20, 32 << 20  # rows from a file are copied
 
@@ -44,7 +45,7 @@ def check_recall(recall: float) -> float:
 
 
 def list_count(rows: int) -> int:
-    return 64 * round(2.5 * math.sqrt(rows) / 64)
+    return 64 * round(1.25 * math.sqrt(rows) / 64)
 
 
 def train_lists(rows: Rows, recall: float, sample: Rows | None, memory: int | None = None) -> Lists | None:
@@ -108,7 +109,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
         few = np.array_split(np.sort(shuffled[::-THINNING]), -(-len(spans) // THINNING))
         thinned = _true_hits([_Block(rows, numbers, advance) for numbers in few], queries, own_rows)
     told = [hits if sample is not None else _without_near_copies(hits, queries) for hits in (true, thinned)]
-    shallow, deep = (_evidence(Lists(arrays), lists, queries, hits) for hits in told)
+    shallow, deep = (_evidence(Lists(arrays), queries, hits) for hits in told)
     if not (len(shallow.score) and len(deep.score)):
         return None
 
@@ -129,19 +130,24 @@ def _calibrate(
 ) -> dict[str, Array] | None:
     """Return rules and a margin that reach `recall` in real searches, which the evidence alone cannot promise."""
     # Unlike queries can miss a third more hits than the sample does, so a low target, which saves little, is raised.
-    for misses in min(1 - recall, 0.03 + 0.4 * (1 - recall)) * 0.7 ** np.arange(6):
+    allowed = misses = min(1 - recall, 0.025 + 0.4 * (1 - recall))
+    for _ in range(6):
         margin = -NormalDist().inv_cdf(_AT_CUTOFF_MISSES * min(misses, 0.1))
         settings = fit(1 - _LISTS_SHARE * misses) | {"margin": np.array(margin)}
         recalls = recalls_with(settings)
         if surely_reached(recalls) >= recall or recalls.min() == 1:
             break
+        misses *= 0.7
     # A search chooses its lists before its cut-off is final, and so may probe well past what the rules need. A far
     # larger surplus is that of easy queries, and is kept for those that are not.
-    spent = (1 - surely_reached(recalls)) / misses
-    if 0.5 < spent < 0.85:
-        looser = settings | {"depth_rules": fit(1 - _LISTS_SHARE * misses * min(0.92 / spent, 1.25))["depth_rules"]}
-        if surely_reached(looser_recalls := recalls_with(looser)) >= max(recall, 1 - misses):
-            settings, recalls = looser, looser_recalls
+    safe, risky = misses, _MOST_LOOSENING * misses
+    for _ in range(3 if 1 - surely_reached(recalls) > 0.4 * misses else 0):
+        tried = (safe + risky) / 2
+        looser = settings | {"depth_rules": fit(1 - _LISTS_SHARE * tried)["depth_rules"]}
+        if surely_reached(looser_recalls := recalls_with(looser)) >= 1 - allowed:
+            settings, recalls, safe = looser, looser_recalls, tried
+        else:
+            risky = tried
     return settings | {"measured_recall": np.array(recalls.mean())} if recalls.mean() >= recall else None
 
 
@@ -183,25 +189,23 @@ def _without_near_copies(hits: Hits, queries: Rows) -> Hits:
     return hits.take(1 - hits.score > _NEAR_COPY * spread)
 
 
-def _evidence(lists: Lists, lists_of_rows: Array, queries: Rows, true: Hits) -> Evidence:
+def _evidence(lists: Lists, queries: Rows, true: Hits) -> Evidence:
     """Note where each true hit's list stands among its query's lists."""
     true = true.take((true.ranks() <= MOST_HITS) & np.isfinite(true.score))
     numbers, starts, counts = np.unique(true.query, return_index=True, return_counts=True)
-    evidence = Evidence(*(np.full((len(numbers), width), np.nan, np.float32) for width in [MOST_HITS] * 3 + [1]))
-    owners, depths = np.repeat(np.arange(len(numbers)), counts), true.ranks() - 1
+    evidence = Evidence(*(np.full((len(numbers), width), np.nan, np.float32) for width in [MOST_HITS] * 4 + [1]))
+    slots = lists.slots_of(true.row)
 
     def fill(span: tuple[int, int]) -> None:
-        first, stop = span
-        nearness, lengths = lists.nearness(queries.take(numbers[first:stop]).matrix)
-        hits = slice(starts[first], starts[stop - 1] + counts[stop - 1])
-        own, places = owners[hits] - first, (owners[hits], depths[hits])
-        evidence.score[places] = true.score[hits] / lengths[own]
-        evidence.nearness[places] = nearness[own, lists_of_rows[true.row[hits]]]
-        nearness.sort()
-        evidence.nearest[first:stop] = nearness[:, -1:]
-        for place, ordered in enumerate(nearness, first):
-            needed = evidence.nearness[place, : counts[place]]
-            evidence.place[place, : len(needed)] = len(ordered) - ordered.searchsorted(needed)
+        own, depths = slice(*span), np.arange(MOST_HITS)
+        hits = starts[own, None] + np.minimum(depths, counts[own, None] - 1)  # the last stands in for any missing
+        found = lists.nearness(queries.take(numbers[own]).matrix, slots[hits])
+        found.of_lists.sort()
+        places = np.array([len(row) - row.searchsorted(needed) for row, needed in zip(*found[:2], strict=True)])
+        columns = true.score[hits] / found.lengths[:, None], found.of_own_lists, places, found.of_summaries
+        for column, values in zip(evidence, columns, strict=False):
+            column[own] = np.where(depths < counts[own, None], values, np.nan)
+        evidence.nearest[own] = found.of_lists[:, -1:]
 
     parallel.run(fill, parallel.spans(len(numbers), 128))
     return evidence

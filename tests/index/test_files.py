@@ -189,6 +189,18 @@ def test_a_stored_index_of_format_2_opens(mmap):
     assert index.snapshot.settings.sample.matrix.shape == (200, 6)
 
 
+def test_lists_that_lack_an_array_give_way_to_an_exact_search(tmp_path, monkeypatch):
+    index = ss.Index.load(SAMPLES / "index-v2")
+    index.save(tmp_path / "whole")
+    monkeypatch.setattr(
+        "simsearch.index.segment.Segment.search_arrays", lambda _: {"lists": {"mean": np.ones(6)}, "codes": {}}
+    )
+    index.save(tmp_path / "partial")
+    loaded = ss.Index.load(tmp_path / "partial")
+    assert (ss.Index.load(tmp_path / "whole").recall < 1, loaded.recall) == (True, 1)
+    assert loaded.search(np.eye(6)).equals(ss.Index.build(index.to_frame(), id="sku").search(np.eye(6)))
+
+
 def test_format_1_is_saved_again_as_the_latest(tmp_path):
     folder = shutil.copytree(SAMPLES / "index-v1", tmp_path / "index")
     before = ss.Index.load(folder).to_frame()

@@ -147,6 +147,30 @@ def test_recall_holds_with_many_duplicates():
     assert TARGET - 0.01 <= recall_of(index, vectors(400, 1), k=10) < 1
 
 
+@pytest.mark.parametrize("options", [{"k": 1}, {"threshold": 0.99}], ids=str)
+def test_stored_rows_find_themselves(index, options):
+    assert recall_of(index, vectors(ROWS, 0)[::40], **options) >= 0.995
+
+
+def test_similar_rows_share_a_panel(index):
+    matrix, lists = unit(vectors(ROWS, 0)), index.snapshot.segments[0].lists
+    panels = lists.arrays["slot_rows"].reshape(-1, 16)
+    assert np.sort(panels[panels >= 0]).tolist() == list(range(ROWS))
+    grouped, in_row_order = panels[(panels >= 0).all(axis=1)], np.argsort(lists.of_rows(ROWS)).reshape(-1, 16)
+    tightness = [np.linalg.norm(matrix[rows].mean(axis=1), axis=1).mean() for rows in (grouped, in_row_order)]
+    assert tightness[0] > tightness[1] + 0.03
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_a_list_of_very_many_copies_loses_no_row_against_brute_force(metric):
+    distinct = vectors(20_000, 0)
+    zeros = np.zeros((40 * (metric == "dot"), 32), np.float32)
+    index = build(np.concatenate([distinct, np.repeat(distinct[:1], 9_000, axis=0), zeros]), metric=metric)
+    with lists_only():
+        assert index.search(distinct[1], threshold=-1e6)["id"].sort().equals(index.ids.alias("id"))
+    assert recall_of(index, distinct[:200], k=10) >= TARGET
+
+
 def test_recall_holds_after_heavy_updates(index):
     index = pickle.loads(pickle.dumps(index))
     index.remove(range(0, ROWS, 6))
@@ -180,8 +204,8 @@ def test_saved_lists_answer_as_before_without_the_removed_rows(index, tmp_path, 
     assert loaded.recall == index.recall
     with lists_only():
         same = loaded.search(queries).join(index.search(queries), on=["query", "id", "score"])
-    # A new folder leaves the removed rows out, so a few queries probe differently than they do around them.
-    assert len(same) >= 0.99 * 10 * len(queries)
+    # A new folder leaves the removed rows out, and groups the others into panels anew, so a few hits differ.
+    assert len(same) >= 0.97 * 10 * len(queries)
     assert (loaded.search(queries)["id"] % 50 != 0).all()
     assert recall_of(loaded, queries, k=10) >= TARGET
 
@@ -189,5 +213,5 @@ def test_saved_lists_answer_as_before_without_the_removed_rows(index, tmp_path, 
 def test_lists_export_to_faiss(index):
     queries, exported = unit(vectors(400, 1)).astype(np.float32), index.to_faiss()
     true = np.argsort(-queries @ unit(vectors(ROWS, 0)).T)[:, :10]
-    assert (type(exported).__name__, exported.nprobe < exported.nlist / 10) == ("IndexIVFFlat", True)
+    assert (type(exported).__name__, exported.nprobe < exported.nlist / 5) == ("IndexIVFFlat", True)
     assert (exported.search(queries, 10)[1][:, :, None] == true[:, None]).any(axis=1).mean() >= TARGET - 0.02

@@ -4,11 +4,11 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from queue import Full, Queue
-from typing import Any
+from typing import Any, BinaryIO
 
 import polars as pl
 
@@ -118,8 +118,8 @@ def for_text(frame: pl.DataFrame, *, is_json: bool = True) -> pl.DataFrame:
     return frame
 
 
-def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind, bom: bool) -> None:
-    target, schema = os.fspath(path), frame.collect_schema()
+def _sink(frame: pl.LazyFrame, target: str | BinaryIO, kind: Kind, bom: bool) -> None:
+    schema = frame.collect_schema()
     if kind == "parquet":
         has_vectors = any(map(holds_vectors, schema.dtypes()))  # on which zstd takes twice as long, to save 8%
         frame.sink_parquet(target, row_group_size=_group_rows(schema), compression="snappy" if has_vectors else "zstd")
@@ -136,7 +136,7 @@ def _sink(frame: pl.LazyFrame, path: PathLike, kind: Kind, bom: bool) -> None:
         )
 
 
-def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind, bom: bool) -> None:
+def _sink_batches(batches: Iterator[pl.DataFrame], target: str | BinaryIO, kind: Kind, bom: bool) -> None:
     """Make the batches on this thread, which sees Ctrl-C and has the caller's thread limit, while Polars writes."""
     first = next(batches, None)
     if first is None:
@@ -155,7 +155,7 @@ def _sink_batches(batches: Iterator[pl.DataFrame], path: PathLike, kind: Kind, b
                 return waiting.put(batch, timeout=0.05)
 
     with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(_sink, lazy_batches(first.schema, receive), path, kind, bom)
+        writing = thread.submit(_sink, lazy_batches(first.schema, receive), target, kind, bom)
         try:
             for batch in chain([first], batches):
                 if batch.schema != first.schema:
@@ -182,9 +182,12 @@ def write(batches: Iterable[pl.DataFrame], path: PathLike, *, bom: bool = False)
         batches = (for_text(batch, is_json=kind == "json") for batch in batches)
     if kind in ("csv", "tsv"):
         batches = without_formulas(batches, os.fspath(path))
-    # An object store shows an upload only once it is complete.
-    with nullcontext(path) if is_url(path) else replacing(path) as aside:
-        _sink_batches(iter(batches), aside, kind, bom)
+    if is_url(path):  # an object store shows an upload only once it is complete
+        _sink_batches(iter(batches), os.fspath(path), kind, bom)
+        return
+    # Given a name, a query that has failed may still create the file, after it was cleared away.
+    with replacing(path) as aside, aside.open("wb") as file:
+        _sink_batches(iter(batches), file, kind, bom)
 
 
 def write_scratch(frame: pl.DataFrame, path: str, group_bytes: int, *, statistics: bool = False) -> None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import date, datetime, time
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, BinaryIO
 
 import polars as pl
 
@@ -112,7 +112,7 @@ def _cell_values(column: pl.Series) -> list[Any]:
     return texts.to_list()
 
 
-def write_xlsx(frame: pl.DataFrame, path: PathLike) -> None:
+def write_xlsx(frame: pl.DataFrame, target: str | BinaryIO) -> None:
     """Write flat columns. Text stays text, never a formula or a number, and an empty `label` gets a list of answers."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
@@ -151,4 +151,4 @@ def write_xlsx(frame: pl.DataFrame, path: PathLike) -> None:
     sheet.append([cell(name, "header") for name in frame.columns])
     for row in zip(*columns, strict=True):
         sheet.append(list(map(cell, row)))
-    book.save(path)
+    book.save(target)

@@ -43,8 +43,9 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path, failure):
 
     caller = threading.current_thread()
     (path := tmp_path / "out.parquet").write_text("earlier")
-    with pytest.raises(failure):
-        write(batches(), path)
+    for _ in range(100):  # Polars' threads outlive a failed query
+        with pytest.raises(failure):
+            write(batches(), path)
     with pytest.raises(ss.SchemaError, match="share one schema"):
         write([TABLE, TABLE.drop("id")], path)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "earlier")

@@ -238,10 +238,11 @@ def _fetch_queries(block: Block, held: Shortlists, visits: Array) -> None:
 def _hold_rows(block: Block, scoring: Scoring, held: Shortlists, first: int, end: int) -> None:
     """Add the rows of some chosen panels, just scored, to their queries' shortlists. Most panels have none to add."""
     panels, owners, entries = block.chosen.panels[first:end], block.chosen.owners[first:end], block.summaries.owners
-    count, room = 0, held.uppers.shape[1] - GROUP - PANEL_SLOTS
+    flat, count, room = block.values.reshape(-1), 0, held.uppers.shape[1] - GROUP - PANEL_SLOTS
     for entry in range(len(panels)):
         entries[np.uint64(count)] = entry
-        count += lanes_reaching(block.values[entry], block.visitors[owners[entry]].least) % (1 << PANEL_SLOTS) != 0
+        reaching = lanes_reaching(flat[np.uint64(entry * PANEL_SLOTS) :], block.visitors[owners[entry]].least)
+        count += reaching & (1 << PANEL_SLOTS) - 1 != 0
     for entry in entries[:count]:
         number, values, slot = block.visitors[owners[entry]].query, block.values[entry], panels[entry] * PANEL_SLOTS
         query, shortlist = block.queries[number], (held.uppers[number], held.slots[number])

@@ -101,14 +101,14 @@ def assign(
     if threshold is not None:
         threshold = finite_number("threshold", threshold)
         usable &= scores >= threshold if higher_is_closer else scores <= threshold
-    order = pl.DataFrame({"score": scores}).with_row_index().filter(usable)
-    rows = order.sort("score", descending=higher_is_closer, maintain_order=True)["index"].to_numpy()
+    rows = usable.arg_true().to_numpy()
+    order = pl.DataFrame({"score": scores.filter(usable)}).with_row_index()
+    best_first = order.sort("score", descending=higher_is_closer, maintain_order=True)["index"].to_numpy()
 
     def kept(same_table: bool) -> Array:
-        found = numbered(id_a[rows], id_b[rows], same_table)
-        distinct = found.a != found.b  # no row is its own partner
-        found = Numbered(found.a[distinct], found.b[distinct], found.records)
-        return np.sort(rows[distinct][first_partners(found, single)])
+        a, b, records = numbered(id_a.filter(usable), id_b.filter(usable), same_table)
+        tried = best_first[(a != b)[best_first]]  # no row is its own partner
+        return rows.take(np.sort(tried[first_partners(Numbered(a[tried], b[tried], records), single)]))
 
     chosen = kept(bool(same_table))
     if same_table is None and not np.array_equal(chosen, kept(True)):

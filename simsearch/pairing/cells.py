@@ -21,6 +21,7 @@ from simsearch.search.driver import InMemory, ResultLimit, Wanted
 from simsearch.search.hits import Hits
 from simsearch.search.keyed_rows import KeyedRows
 from simsearch.search.kmeans import directions, kmeans, nearest_centroids
+from simsearch.search.reach import surely_reached
 from simsearch.search.rows import Rows
 from simsearch.search.run import search as search_rows
 
@@ -84,12 +85,7 @@ class _Evidence(NamedTuple):
 
 def _surely_reached(recalls: Array, matches: Array, standard_errors: float) -> float:
     """Return a recall that the whole job is very likely to reach, by the row and by the pair."""
-    recalls, matches = np.append(recalls, 0.0), np.append(matches, matches.mean())  # one imagined miss, against luck
-    bounds = []
-    for weights in (np.full(len(recalls), 1 / len(recalls)), matches / matches.sum()):
-        mean = weights @ recalls
-        bounds.append(mean - standard_errors * math.sqrt(np.square(weights * (recalls - mean)).sum()))
-    return float(min(bounds))
+    return min(surely_reached(recalls, weights, standard_errors) for weights in (None, matches))
 
 
 def _distinct(rows: KeyedRows) -> Array:

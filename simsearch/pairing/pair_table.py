@@ -68,6 +68,8 @@ def in_one_type(columns: list[pl.Series]) -> list[pl.Series]:
 
 def numbers_of(ids: pl.Series) -> Array:
     """Number the distinct ids from 0, in their sorted order."""
+    if ids.dtype == pl.String:  # sorting just the distinct ones is several times as fast
+        return ids.cast(pl.Enum(ids.unique().sort())).to_physical().to_numpy().astype(np.int64)
     return ids.rank("dense").to_numpy().astype(np.int64) - 1
 
 

@@ -24,7 +24,6 @@ MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
 _USUAL_SHARE = 0.8  # of the sample
 _LEAST_WIDENING, _MOST_WIDENING = 0.3, 2.0
-_STANDARD_ERRORS = 2.0
 # How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The third may miss
 # most, as it serves unlike queries worst.
 _MISSES = 1, 1, 2, 1, 0.5
@@ -41,10 +40,12 @@ class Evidence(NamedTuple):
     nearest: Array  # one column: the nearness of the query's first list
 
 
-def surely_reached(recalls: Array) -> float:
+def surely_reached(recalls: Array, weights: Array | None = None, standard_errors: float = 2.0) -> float:
     """Return a mean that other queries like these will reach. An imagined failure keeps a small sample from passing."""
-    recalls = np.append(recalls, 0.0)
-    return float(recalls.mean() - _STANDARD_ERRORS * recalls.std() / math.sqrt(len(recalls)))
+    weights = np.ones(len(recalls) + 1) if weights is None else np.append(weights, weights.mean())
+    recalls, shares = np.append(recalls, 0.0), weights / weights.sum()
+    mean = (shares * recalls).sum()
+    return float(mean - standard_errors * math.sqrt(np.square(shares * (recalls - mean)).sum()))
 
 
 def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count: int, slope: float) -> list[float]:

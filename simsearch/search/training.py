@@ -65,7 +65,7 @@ def train_lists(rows: Rows, recall: float, sample: Rows | None, memory: int | No
         if not len(centroids):
             return None
         centroids, lists = _assign(rows, centroids, shuffled[:SAMPLE_QUERIES], advance)
-    return lists_around(rows, centroids, lists, recall, sample)
+    return lists_around(rows, centroids, lists, recall, sample, memory)
 
 
 def _directions(rows: Rows) -> Rows:
@@ -95,7 +95,9 @@ def _shuffled(rows: Rows) -> Array:
     return np.random.default_rng(0).permutation(np.flatnonzero(rows.defined).astype(np.int32))
 
 
-def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, sample: Rows | None) -> Lists | None:
+def lists_around(
+    rows: Rows, centroids: Array, lists: Array, recall: float, sample: Rows | None, memory: int | None = None
+) -> Lists | None:
     """Given each row's list, code the rows and measure how far a search must probe."""
     with progress("Coding rows and measuring recall", 3 * len(rows) + 2 * len(rows) // THINNING) as advance:
         arrays = code_lists(rows, centroids, lists, advance)
@@ -116,7 +118,7 @@ def lists_around(rows: Rows, centroids: Array, lists: Array, recall: float, samp
     counts, tenth = np.bincount(true.query, minlength=len(queries)).clip(max=10), true.kth_scores(len(queries), 10)
 
     def recalls_with(settings: dict[str, Array]) -> Array:
-        hits = _best_ten(ListedCorpus(rows, Lists(arrays | settings)), queries, own_rows)
+        hits = _best_ten(ListedCorpus(rows, Lists(arrays | settings)), queries, own_rows, memory)
         found = np.bincount(hits.query, hits.score >= tenth[hits.query], len(queries))
         recalls: Array = found[counts > 0] / counts[counts > 0]
         return recalls
@@ -151,9 +153,10 @@ def _calibrate(
     return settings | {"measured_recall": np.array(recalls.mean())} if recalls.mean() >= recall else None
 
 
-def _best_ten(corpus: ListedCorpus, queries: Rows, own_rows: Array | None) -> Hits:
-    """Each row that is read from a file may map 2 MB around it, so such rows are searched one query at a time."""
-    step, found = 1 if len(corpus.rows.checksums) else len(queries), []
+def _best_ten(corpus: ListedCorpus, queries: Rows, own_rows: Array | None, memory: int | None) -> Hits:
+    """Each row that is read from a file may map 2 MB around it, so a large file is searched one query at a time."""
+    is_large_file = len(corpus.rows.checksums) and corpus.rows.unchecked.nbytes > (memory or 2 * _SAMPLE_BYTES) // 2
+    step, found = 1 if is_large_file else len(queries), []
     for start in range(0, len(queries), step):
         some = slice(start, start + step)
         hits = search(corpus, queries.take(some), k=10, skip=None if own_rows is None else own_rows[some])

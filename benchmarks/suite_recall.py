@@ -292,9 +292,10 @@ def case(title, corpus_name, target, work, peers=PEERS) -> Case:
 
 def cases() -> Iterator[Case]:
     for corpus_name in CORPORA:
+        # The other peers take many minutes to build at a million rows, and are already slower on WordNet.
+        peers = PEERS if corpus_name == "WordNet" else (SymphonyQG, RabitqLists, FastScan)
         for target in TARGETS:
-            yield case("5,000 queries", corpus_name, target, "batch")
-            yield case("1,000 single queries", corpus_name, target, "single")
-        # The graphs take minutes to build at a million rows, and are already the slowest on WordNet.
+            yield case("5,000 queries", corpus_name, target, "batch", peers)
+            yield case("1,000 single queries", corpus_name, target, "single", peers)
         builders = PEERS if corpus_name == "WordNet" else (FastScan,)
         yield case("build and 5,000 queries", corpus_name, 0.95, "build", builders)

@@ -34,7 +34,8 @@ from simsearch.kernels.visits import Rules
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_NEAREST, PANEL_BELOW_CUTOFF = range(6)
-USUAL_NEAREST, USUAL_CUTOFF, WIDENING = range(6, 9)
+USUAL_NEAREST, USUAL_CUTOFF, WIDENING, DEEP_PANEL_GAP = range(6, 10)
+_PANEL_WIDENING = 2.0
 _FIRST_LISTS, _FIRST_SHARE = 2, 8  # the first round takes so many lists, and an eighth of the least
 _FIRST_PANELS = 9  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
@@ -62,10 +63,20 @@ def scratch_sizes(count: int, k: int, coded: Coded) -> tuple[int, int, int]:
 
 
 @helper
+def _shortfall(query: Any, rule: Array) -> Any:
+    return max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
+
+
+@helper
 def _needed_nearness(query: Any, rule: Array) -> Any:
-    unusual = max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
-    needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF]) - rule[WIDENING] * unusual
-    return np.float32(min(query.sure, needed))
+    needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF])
+    return np.float32(min(query.sure, needed - rule[WIDENING] * _shortfall(query, rule)))
+
+
+@helper
+def _needed_summary(query: Any, rule: Array) -> Any:
+    gap = min(rule[PANEL_BELOW_CUTOFF] + _PANEL_WIDENING * _shortfall(query, rule), rule[DEEP_PANEL_GAP])
+    return min(query.nearest - rule[PANEL_BELOW_NEAREST], query.least - gap)
 
 
 @helper
@@ -136,7 +147,7 @@ def _plan_round(
                     plan.visits[planned], planned = visit, planned + 1
                 firsts = firsts[query.probed :]
             rule = plan.rules[query.rule]
-            query.panel_bar = min(query.nearest - rule[PANEL_BELOW_NEAREST], query.least - rule[PANEL_BELOW_CUTOFF])
+            query.panel_bar = _needed_summary(query, rule)
             bar = max(query.farthest, _needed_nearness(query, rule))
             planned += _add_visits(plan.visits[planned:], block, scoring.taken, number, turn, bar, plan.margin)
 

@@ -9,6 +9,7 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
 
 Within those lists it scans a panel if the panel's summary scores close to the nearest list, or close to the cut-off.
+That last gap widens with the shortfall too, up to the gap of a deep search.
 """
 
 import math
@@ -98,7 +99,7 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     table[:, floored] = np.maximum(table[:, floored], table[DEPTHS.index(3), floored])
     # If the nearest hits are chunks of one document, only deep searches show how far others lie from their summaries.
     gaps = table[:, PANEL_BELOW_CUTOFF]
-    np.maximum(gaps, gaps[DEPTHS.index(MOST_HITS)], out=gaps)
+    table = np.column_stack([table, np.maximum(gaps, gaps[DEPTHS.index(MOST_HITS)])])
     by_depth, by_threshold = np.split(table, [len(DEPTHS)])
     lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search
     return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}

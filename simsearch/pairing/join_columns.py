@@ -13,7 +13,7 @@ from simsearch.index.as_table import ROW
 from simsearch.kernels.jit import Array
 from simsearch.pairing.sides import Side, VectorBlock
 from simsearch.search.hits import Hits
-from simsearch.tables.blocks import frame_of, rows_at, with_gaps
+from simsearch.tables.blocks import frame_of, with_gaps
 
 How = Literal["inner", "left", "semi", "anti"]
 
@@ -63,11 +63,10 @@ class JoinColumns:
 
         def left_part(rows: Array) -> list[pl.Series]:
             numbers = [pl.Series(ROW, rows + block.start)] if self._left_row else []
-            return numbers + (rows_at(left, rows).get_columns())
+            return numbers + (left[rows].get_columns() if self._left else [])
 
         has_match = np.zeros(len(block), bool)
-        if how != "inner":
-            has_match[hits.query] = True
+        has_match[hits.query] = True
         if how in ("semi", "anti"):
             yield frame_of(left_part(np.flatnonzero(has_match == (how == "semi"))))
             return

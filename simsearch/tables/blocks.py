@@ -109,11 +109,6 @@ def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     return frame_of(map(frame.get_column, columns))
 
 
-def rows_at(frame: pl.DataFrame, rows: Array) -> pl.DataFrame:
-    """Like `frame[rows]`, whose copy of the row numbers takes longer than gathering a narrow table."""
-    return frame[pl.Series(rows).cast(pl.get_index_type())] if frame.width else frame
-
-
 def gathered(frames: Iterable[pl.DataFrame], most_bytes: int) -> Iterator[pl.DataFrame]:
     """Join one or more frames with their neighbours, or cut them, to about a size."""
 
@@ -170,9 +165,6 @@ class FrameTable(Table):
 
     def visit(self, rows: Array, columns: Sequence[str]) -> Iterator[tuple[Array, pl.DataFrame, Array]]:
         yield np.arange(len(rows)), self.read(columns), rows
-
-    def take(self, rows: Array, columns: Sequence[str]) -> pl.DataFrame:
-        return rows_at(self.read(columns), rows)
 
     def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         yield self.frame if self.frame.columns == list(columns) else project(self.frame, columns)

@@ -237,7 +237,8 @@ def _fetch_queries(block: Block, held: Shortlists, visits: Array) -> None:
 @helper
 def _hold_rows(block: Block, scoring: Scoring, held: Shortlists, first: int, end: int) -> None:
     """Add the rows of some chosen panels, just scored, to their queries' shortlists. Most panels have none to add."""
-    panels, owners, entries = block.chosen.panels[first:end], block.chosen.owners[first:end], block.summaries.owners
+    panels, owners = block.chosen.panels[first:end], block.chosen.owners[first:end]
+    entries = block.summaries.owners  # which is free until the next visits
     flat, count, room = block.values.reshape(-1), 0, held.uppers.shape[1] - GROUP - PANEL_SLOTS
     for entry in range(len(panels)):
         entries[np.uint64(count)] = entry

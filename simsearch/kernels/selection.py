@@ -31,7 +31,7 @@ def _fetcher(level: int) -> Any:
     return instruction(fetch)
 
 
-fetch_now, fetch_soon = _fetcher(1), _fetcher(2)
+fetch_now, fetch_soon = _fetcher(1), _fetcher(2)  # into the first level of the cache, or the second
 
 
 @helper

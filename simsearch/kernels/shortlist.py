@@ -28,8 +28,8 @@ QUERY = np.dtype(
         ("sure", np.float32),  # it probes every list that is this near, whatever it finds
         ("reached", np.float32),  # it has probed every list that is this near
         ("farthest", np.float32),  # this round takes no list that is less near
-        ("panel_bar", np.float32),  # this round scans the panels whose summaries score this much
         ("near", np.int32),  # how many are that near, in whole groups
+        ("panel_bar", np.float32),  # this round scans the panels whose summaries score this much
         ("probed", np.int32),
         ("rule", np.int32),
         ("hits", np.int32),

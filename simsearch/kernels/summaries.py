@@ -5,7 +5,7 @@ that hold the summaries of the others, in order. All of this is worked out from 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,42 +120,50 @@ def _summarise(total: Array, terms: Array, direction: Array) -> tuple[float, flo
     return share * along_mean, factor * along_centroid, factor * scale
 
 
+@helper
+def _rewrite(panels: Array, slot_rows: Array, stretch: _Stretch, sizes: Array, terms: Array, packed: Array) -> None:
+    """Write each row into its group's panel, and its terms to the same place in `terms`."""
+    for group in range(len(panels)):
+        for slot in range(group * PANEL_SLOTS + sizes[group], (group + 1) * PANEL_SLOTS):
+            put_signs(panels, slot, stretch.signs[0], packed, (np.nan, np.nan, np.nan))
+            slot_rows[slot] = -1
+        sizes[group] = 0
+    for row, group in enumerate(stretch.groups):
+        slot, own = group * PANEL_SLOTS + sizes[group], stretch.terms[row]
+        put_signs(
+            panels, slot, stretch.signs[row], packed, (np.float64(own[0]), np.float64(own[1]), np.float64(own[2]))
+        )
+        for term in range(len(own)):
+            terms[group, sizes[group], term] = own[term]
+        slot_rows[slot] = stretch.rows[row]
+        sizes[group] += 1
+
+
 @allocating_kernel
 def summarise_lists(panels: Array, slot_rows: Array, bounds: Array, directions: Array) -> None:
     """Regroup and summarise some lists, whose rows fill their panels from the first."""
     bits = directions.shape[1]
     packed, tables = np.empty(bits // 8, np.int32), np.empty((1, bits // 4, 16), np.uint8)
     for number in range(len(bounds) - 1):
-        start: Any = first_row_panel(bounds, number)
+        start = first_row_panel(bounds, number)
         for first in range(start, bounds[number + 1], _MOST_PANELS):
             own = panels[first : min(first + _MOST_PANELS, bounds[number + 1])]
             own_rows, count = slot_rows[first * PANEL_SLOTS :], len(own) * PANEL_SLOTS
             scores, best = np.empty((len(own), count), np.float32), np.empty(count + GROUP, np.float32)
             sums, sizes = np.empty((len(own), bits), np.float32), np.empty(len(own), np.int64)
-            grouped_terms = np.empty((len(own), PANEL_SLOTS, 3), np.float32)
             while own_rows[count - 1] < 0:
                 count -= 1
             signs, terms = np.empty((count, bits), np.int8), np.empty((count, 3), np.float32)
             stretch = _Stretch(signs, terms, np.empty(count, np.int32), np.empty(count, np.int32))
             _decode(stretch, own, own_rows, packed)
-            for round in range(_ROUNDS + 1):
+            _sum_groups(sums, stretch)
+            for _ in range(_ROUNDS):
+                _score_groups(scores, best, sums, stretch, own, tables)
+                _choose_groups(stretch.groups, scores, best, sizes)
                 _sum_groups(sums, stretch)
-                if round < _ROUNDS:
-                    _score_groups(scores, best, sums, stretch, own, tables)
-                    _choose_groups(stretch.groups, scores, best, sizes)
 
-            for group in range(len(own)):
-                for slot in range(group * PANEL_SLOTS + sizes[group], (group + 1) * PANEL_SLOTS):
-                    put_signs(own, slot, signs[0], packed, (np.nan, np.nan, np.nan))
-                    own_rows[slot] = -1
-                sizes[group] = 0
-            for row, group in enumerate(stretch.groups):
-                slot, given = group * PANEL_SLOTS + sizes[group], terms[row]
-                put_signs(own, slot, signs[row], packed, (given[0], given[1], given[2]))
-                for term in range(3):
-                    grouped_terms[group, sizes[group], term] = given[term]
-                own_rows[slot] = stretch.rows[row]
-                sizes[group] += 1
+            grouped_terms = np.empty((len(own), PANEL_SLOTS, 3), np.float32)
+            _rewrite(own, own_rows, stretch, sizes, grouped_terms, packed)
             for group in range(len(own)):
                 summary = _summarise(sums[group:], grouped_terms[group, : sizes[group]], directions[number:])
                 put_signs(panels, bounds[number] * PANEL_SLOTS + first - start + group, sums[group], packed, summary)

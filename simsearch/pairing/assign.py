@@ -52,7 +52,9 @@ def _is_from_pairs(id_a: pl.Series, id_b: pl.Series) -> bool | None:
         if not a.count():  # two tables often count their rows alike, but seldom give different things the same name
             return True
         id_a, id_b = (a, b) if a.count() + b.count() == id_a.count() + id_b.count() else (id_a, id_b)
-    return True if (id_a < id_b).all() else False if _has_a_cycle(id_a, id_b) else None
+    if (id_a < id_b).all():
+        return True
+    return False if _has_a_cycle(id_a, id_b) else None
 
 
 def assign(

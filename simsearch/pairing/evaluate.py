@@ -85,9 +85,8 @@ def _is_reversed_by_design(found: pl.DataFrame, gold: pl.DataFrame) -> bool:
         return False
     false, missed = found.join(gold, on=_PAIR, how="anti"), gold.join(found, on=_PAIR, how="anti")
     turned = len(false.join(missed, left_on=_PAIR, right_on=_PAIR[::-1], how="semi"))
-    return turned > 0 and turned * pl.concat(both.get_columns()).n_unique() ** 2 > _BEYOND_CHANCE * len(false) * len(
-        missed
-    )
+    id_count = pl.concat(both.get_columns()).n_unique() if turned else 0
+    return turned * id_count**2 > _BEYOND_CHANCE * len(false) * len(missed)
 
 
 def _ranked(found: pl.DataFrame, gold: pl.DataFrame, depth: int) -> dict[str, Any]:

@@ -28,10 +28,8 @@ def link(a: Array, b: Array, scores: pl.Series, threshold: float, count: int, so
     gains = np.floor((values - threshold) / step).clip(min=-(2.0**40)) + _GAIN_STEPS
     links = np.stack([np.concatenate([b, a]), np.concatenate([a, b])])
     order = pl.Series(links[1]).arg_sort().to_numpy()  # each row's links then lie together in memory
-    rows = np.empty((6, count), np.int64)
-    link_by_average(
-        links.take(order, axis=1), np.tile(gains, 2)[order], float(_GAIN_STEPS), sources, np.zeros(count, bool), rows
-    )
+    links, gains, rows = links.take(order, axis=1), np.tile(gains, 2)[order], np.empty((6, count), np.int64)
+    link_by_average(links, gains, float(_GAIN_STEPS), sources, np.zeros(count, bool), rows)
     return np.asarray(rows[0])
 
 

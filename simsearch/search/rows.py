@@ -94,7 +94,7 @@ def require_width(vector_type: VectorType, width: int | None) -> None:
 
 def _look_like_codes(block: Block) -> bool:
     """JSON and CSV lose the unsigned type. But codes lie around the middle of its range, and counts do not."""
-    rows = block.matrix if block.valid is None else block.matrix[block.valid]
+    rows = block.matrix[np.isfinite(block.matrix).all(axis=1) & (True if block.valid is None else block.valid)]
     if not (len(rows) and rows.min() >= 0 and rows.max() < 2**32 and (rows % 1 == 0).all()):
         return False
     top = next(2**bits for bits in (8, 16, 32) if rows.max() < 2**bits)

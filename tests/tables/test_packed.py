@@ -68,6 +68,13 @@ def test_codes_that_lost_their_unsigned_type_are_refused_too(tmp_path, ending, p
     assert ss.dedupe(ss.scan(path, packed="plain"), threshold=0.7)["duplicate_of"].count() > 150
 
 
+def test_an_undefined_row_does_not_hide_the_codes_around_it():
+    codes = np.random.default_rng(0).integers(256, size=(50, 48)).astype(float)
+    codes[3, 7] = np.nan
+    with pytest.raises(ss.SchemaError, match="packed="):
+        ss.Index.build(codes)
+
+
 def test_counts_and_signed_integers_are_not_taken_for_codes():
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (99, 784)) * (rng.random((99, 784)) < 0.3)

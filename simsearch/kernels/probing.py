@@ -35,7 +35,7 @@ from simsearch.kernels.visits import Rules
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_NEAREST, PANEL_BELOW_CUTOFF = range(6)
 USUAL_NEAREST, USUAL_CUTOFF, WIDENING, DEEP_PANEL_GAP = range(6, 10)
-_PANEL_WIDENING = 2.0
+_PANEL_WIDENING = 2.0  # the gap to a summary grows by this many times the shortfall
 _FIRST_LISTS, _FIRST_SHARE = 2, 8  # the first round takes so many lists, and an eighth of the least
 _FIRST_PANELS = 9  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
@@ -64,6 +64,7 @@ def scratch_sizes(count: int, k: int, coded: Coded) -> tuple[int, int, int]:
 
 @helper
 def _shortfall(query: Any, rule: Array) -> Any:
+    """Return how far a query's nearest list or cut-off lies under what is usual."""
     return max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
 
 

@@ -88,6 +88,7 @@ def _add_products(x: Any, sums: tuple[Any, Any], matrix: Array, rows: tuple[Any,
 
 @helper
 def _with_coming(rows: Array, place: int) -> tuple[Any, Any]:
+    """Return a row, and the one that is scored four places later. The last stands in for any past the end."""
     return np.int64(rows[min(place, len(rows) - 1)]), np.int64(rows[min(place + 4, len(rows) - 1)])
 
 

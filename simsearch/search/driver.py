@@ -50,9 +50,7 @@ def row_numbers(part: Searchable, rows: Array | None = None) -> Array:
     """Return the table's numbers for these rows of a part, or for all of them."""
     numbers = part.numbers
     if isinstance(numbers, slice):
-        if rows is None:
-            return np.arange(numbers.start, numbers.stop)
-        return rows + int(numbers.start) if numbers.start else rows
+        return np.arange(numbers.start, numbers.stop) if rows is None else rows + int(numbers.start)
     return (numbers if rows is None else numbers[rows]).astype(np.int64)
 
 

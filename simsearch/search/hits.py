@@ -8,7 +8,6 @@ import numpy as np
 from simsearch.errors import LimitError, Option
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.selection import MOST_ROWS, SHORT_RUN, group_keys, rank_hits, take_best
-from simsearch.vectors.results import allocate
 
 
 class Hits(NamedTuple):
@@ -47,13 +46,7 @@ def ranks_of(query: Array) -> Array:
 def concatenate(parts: Sequence[Hits]) -> Hits:
     if len(parts) < 2:
         return parts[0] if parts else Hits.empty()
-    shape = (sum(len(part.row) for part in parts),)
-    return Hits(
-        *(
-            np.concatenate(each, out=allocate(shape, np.result_type(*{column.dtype for column in each})))
-            for each in zip(*parts, strict=True)
-        )
-    )
+    return Hits(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def best(hits: Hits, query_count: int, k: int | None) -> Hits:

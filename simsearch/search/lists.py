@@ -99,18 +99,16 @@ class Lists:
         return Lists(self.arrays | code_lists(rows, self.centroids, self.of_rows(len(live))[live], lambda count: None))
 
     def nearness(self, queries: Array, slots: Array) -> Nearness:
-        """Score the lists as a search would. `slots` has a row for each query, of those whose panels to score too."""
+        """Score the lists as a search would, and also the summaries of the panels that hold each query's `slots`."""
         panels = slots // PANEL_SLOTS
         lists = np.searchsorted(self._coded.first_panels, panels, "right") - 1
-        nearness, summaries = (
-            np.empty((len(queries), len(self.centroids)), np.float32),
-            np.empty(slots.shape, np.float32),
-        )
-        lengths = np.empty(len(queries))
+        nearness = np.empty((len(queries), len(self.centroids)), np.float32)
+        summaries, lengths = np.empty(slots.shape, np.float32), np.empty(len(queries))
         fill_nearness(nearness, lengths, summaries, queries, lists, panels, self._coded)
         return Nearness(nearness, np.take_along_axis(nearness, lists, axis=1), summaries, lengths)
 
     def slots_of(self, rows: Array) -> Array:
+        """Return where each of these rows lies among the panels."""
         slots = np.flatnonzero(np.isin(self._coded.slot_rows, rows, kind="table"))
         own_rows = self._coded.slot_rows[slots]
         order = own_rows.argsort()

@@ -31,7 +31,7 @@ Engine = Literal["auto", "int8", "faiss"]
 _WORTH_THREADS = 200_000_000  # cost times width
 _LEAST_WIDTH = 32  # narrower rows cost no less
 _FEW_QUERIES = 48  # per thread
-_LEAST_TASK_SLOTS = 4096  # a task makes up to four visits to fewer rows, or its Python would take as long
+_SMALL_CORPUS_ROWS, _MOST_TASK_VISITS = 4096, 4
 NO_GROUPS = np.empty((0, 1), np.int64)
 
 
@@ -135,8 +135,9 @@ def run(corpus: Corpus, request: Request, count_scores: Callable[[int], object] 
         advance(stop - start)
         return hits._replace(query=hits.query + start)
 
+    # One visit to a small corpus is over too soon to repay a task's Python, so such a task makes several.
+    visits = max(1, min(_SMALL_CORPUS_ROWS // max(len(corpus.order), 1), _MOST_TASK_VISITS))
     # A visit to a group fills its tiles only if it has many queries.
-    visits = max(1, _LEAST_TASK_SLOTS // max(len(corpus.order), _LEAST_TASK_SLOTS // 4))
     most = min(MOST_MEMBERS * visits if is_whole else 16_384, max(WIDE_QUERIES, (1 << 18) // (k or 1)))
     with progress("Searching", query_count) as advance:
         return concatenate(parallel.run(run_span, parallel.spans(query_count, min(most, -(-query_count // threads)))))

@@ -33,7 +33,7 @@ _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 # A neighbour this much nearer than the corpus's spread is a near-copy of the query, which an unseen query may not have.
 _NEAR_COPY = 0.03
 _LISTS_SHARE = 0.85  # of the hits that may be missed, those that may lie in lists and panels that are not scanned
-_MOST_LOOSENING = 1.8
+_MOST_LOOSENING = 1.8  # rules may be fitted for this many times the misses, if real searches still reach the target
 _AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
 _BLOCK_BYTES, _COPIED_BLOCK_BYTES = 96 << 20, 32 << 20  # rows from a file are copied
 
@@ -204,7 +204,8 @@ def _evidence(lists: Lists, queries: Rows, true: Hits) -> Evidence:
         hits = starts[own, None] + np.minimum(depths, counts[own, None] - 1)  # the last stands in for any missing
         found = lists.nearness(queries.take(numbers[own]).matrix, slots[hits])
         found.of_lists.sort()
-        places = np.array([len(row) - row.searchsorted(needed) for row, needed in zip(*found[:2], strict=True)])
+        by_query = zip(found.of_lists, found.of_own_lists, strict=True)
+        places = np.array([len(ordered) - ordered.searchsorted(needed) for ordered, needed in by_query])
         columns = true.score[hits] / found.lengths[:, None], found.of_own_lists, places, found.of_summaries
         for column, values in zip(evidence, columns, strict=False):
             column[own] = np.where(depths < counts[own, None], values, np.nan)

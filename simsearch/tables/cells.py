@@ -69,7 +69,7 @@ def as_sort_key(cells: pl.Series) -> pl.Series:
 
 
 def as_keys(cells: pl.Series, first_row: int = 0) -> pl.Series:
-    """R writes NA for a missing key, and Python's `str` writes None. But both are names too, as of Namibia."""
+    """R writes NA for a missing key, and Python's `str` writes None. But both can be names: NA is Namibia."""
     if (unclear := cells.alias("").str.strip_chars().is_in(["NA", "None"])).any():
         row = unclear.arg_true()[0]
         raise DataError(

@@ -237,11 +237,12 @@ def groups(
     score: Score = "score",
     left_id: FirstId = None,
     right_id: SecondId = None,
+    same_table: SameTable = None,
 ) -> None:
     """Gather the records that are the same thing into groups, from scored pairs."""
     pairs = run.read(file)
     options = given(records=records and run.read(records), previous=previous and run.read(previous))
-    options |= given(id=id, source=source, score=score, left_id=left_id, right_id=right_id)
+    options |= given(id=id, source=source, score=score, left_id=left_id, right_id=right_id, same_table=same_table)
     run.deliver(ss.groups(pairs, threshold, **options))
 
 

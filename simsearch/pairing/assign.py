@@ -1,6 +1,5 @@
 """`assign`: at most one partner for each row."""
 
-from graphlib import CycleError, TopologicalSorter
 from typing import Literal
 
 import numpy as np
@@ -10,11 +9,10 @@ from simsearch.errors import Option, OptionError, require_choice
 from simsearch.kernels.jit import Array, frozen
 from simsearch.kernels.linkage import keep_partners
 from simsearch.options import finite_number
-from simsearch.pairing.pair_table import Numbered, id_columns, numbered, scores_of
+from simsearch.pairing.pair_table import Numbered, id_columns, is_one_table, numbered, scores_of
 from simsearch.tables.inputs import TableLike, read_frame
 
 Relation = Literal["1:1", "m:1", "1:m", "m:m"]
-_JUDGED_PAIRS = 100_000
 
 
 def single_sides(relation: str, same_table: bool) -> tuple[bool, bool]:
@@ -30,31 +28,6 @@ def first_partners(pairs: Numbered, single: tuple[bool, bool]) -> Array:
     kept = np.empty(len(pairs.a), bool)
     keep_partners(frozen(pairs.a), frozen(pairs.b), *single, np.zeros(pairs.records, bool), kept)
     return kept
-
-
-def _has_a_cycle(id_a: pl.Series, id_b: pl.Series) -> bool:
-    graph = TopologicalSorter[object]()
-    for a, b in zip(id_a[:_JUDGED_PAIRS], id_b[:_JUDGED_PAIRS], strict=True):
-        graph.add(b, a)
-    try:
-        graph.prepare()
-    except CycleError:
-        return True
-    return False
-
-
-def _is_from_pairs(id_a: pl.Series, id_b: pl.Series) -> bool | None:
-    """Return None if the ids do not tell. `pairs` puts the earlier row first, so its pairs never form a cycle."""
-    if id_a.name != "id_a" or id_a.dtype != id_b.dtype or id_a.dtype.is_nested() or (id_a == id_b).any():
-        return False
-    if id_a.dtype == pl.String:
-        a, b = (ids.cast(pl.Float64, strict=False) for ids in (id_a, id_b))
-        if not a.count():  # two tables often count their rows alike, but seldom give different things the same name
-            return True
-        id_a, id_b = (a, b) if a.count() + b.count() == id_a.count() + id_b.count() else (id_a, id_b)
-    if (id_a < id_b).all():
-        return True
-    return False if _has_a_cycle(id_a, id_b) else None
 
 
 def assign(
@@ -82,9 +55,9 @@ def assign(
         higher_is_closer: False if the scores are distances.
         left_id: The column of left ids. By default `id_a`, or `id` in the result of `join`.
         right_id: The column of right ids. By default `id_b`, or `left_id` plus "_right".
-        same_table: Whether both columns name rows of one table, so that a row has one partner in all. By default they
-            do if they look like the result of `pairs`: numbers with `id_a` always below `id_b`, or names that are never
-            paired with themselves. Where that is unclear and the result depends on it, an error asks.
+        same_table: Whether both columns name rows of one table, so that a row has one partner in all. By default a
+            matcher's column `same_table` says; without it, they do if they look like the result of `pairs`. Where that
+            is unclear and the result depends on it, an error asks.
 
     Returns:
         The rows of `pairs` that are kept, in their order, with all their columns.
@@ -97,7 +70,7 @@ def assign(
     table = read_frame(pairs)
     (id_a, id_b), scores = id_columns(table, left_id, right_id), scores_of(table, score)
     if same_table is None:
-        same_table = relation == "1:1" and _is_from_pairs(id_a, id_b)
+        same_table = relation == "1:1" and is_one_table(table, id_a, id_b)
     single = single_sides(relation, bool(same_table))
     usable = id_a.is_not_null() & id_b.is_not_null() & scores.is_not_null()
     if threshold is not None:

@@ -7,7 +7,7 @@ import polars as pl
 
 from simsearch.errors import DataError, LimitError, Option, OptionError
 from simsearch.options import whole_number
-from simsearch.pairing.pair_table import id_columns, in_one_type
+from simsearch.pairing.pair_table import id_columns, in_one_type, stated_same_table
 from simsearch.search.driver import DEFAULT_LIMIT
 from simsearch.tables.cells import as_labels, as_type
 from simsearch.tables.inputs import TableLike, read_frame
@@ -123,7 +123,8 @@ def evaluate(
             named columns takes the default.
         right_id: The column of right ids. By default `id_b`, or `left_id` plus "_right".
         same_table: Whether both ids name rows of one table, so that a pair counts in either order. By default they do
-            for groups, and if unranked pairs turn up in the other order far more often than by chance.
+            for groups, and a matcher's column `same_table` says. Without it, they do if unranked pairs turn up in the
+            other order far more often than by chance.
 
     Returns:
         An `Evaluation`, with `precision`, `recall`, `f1`, `missed` and `false_matches`; with ranks also `recall_at`,
@@ -137,8 +138,8 @@ def evaluate(
         (0.5, [(3, 'z')])
     """
     found, gold = (read_frame(table) for table in (found, gold))
-    if same_table is None and (_holds_groups(found) or _holds_groups(gold)):
-        same_table = True
+    if same_table is None:
+        same_table = _holds_groups(found) or _holds_groups(gold) or stated_same_table(found)
     found, gold = (_pairs_within(table) if _holds_groups(table) else table for table in (found, gold))
     if "label" in gold:
         similar, labelled = read_labels("column 'label'", as_labels(gold["label"]))

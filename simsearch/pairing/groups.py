@@ -3,12 +3,20 @@
 import numpy as np
 import polars as pl
 
-from simsearch.errors import DataError, OptionError, SchemaError, require_columns
+from simsearch.errors import DataError, Option, OptionError, SchemaError, require_columns
 from simsearch.kernels.jit import Array
 from simsearch.kernels.linkage import link_by_average
 from simsearch.options import finite_number
 from simsearch.pairing.assign import first_partners
-from simsearch.pairing.pair_table import id_columns, in_one_type, numbered, numbers_of, scores_of
+from simsearch.pairing.pair_table import (
+    id_columns,
+    in_one_type,
+    is_from_two_tables,
+    is_one_table,
+    numbered,
+    numbers_of,
+    scores_of,
+)
 from simsearch.tables.cells import as_type
 from simsearch.tables.inputs import TableLike, read_frame
 from simsearch.tables.keys import check_ids
@@ -59,6 +67,15 @@ def _inherit(found: pl.DataFrame, previous: pl.DataFrame, free: int) -> pl.DataF
     return found.with_columns(group=pl.coalesce(kept, new))
 
 
+def _refuse_shared_ids(id_a: pl.Series, id_b: pl.Series) -> None:
+    if len(shared := id_a.filter(id_a.is_in(id_b.implode()))):
+        raise OptionError(
+            f"{shared[0]!r} is in both {id_a.name!r} and {id_b.name!r}; if it can mean two records, make the two "
+            "tables' ids differ with a prefix, and if it cannot, pass ",
+            Option("same_table=True"),
+        )
+
+
 def groups(
     pairs: TableLike,
     threshold: float = 0.5,
@@ -70,6 +87,7 @@ def groups(
     score: str = "score",
     left_id: str | None = None,
     right_id: str | None = None,
+    same_table: bool | None = None,
 ) -> pl.DataFrame:
     """Gather the records that are the same thing into groups, without chaining unlike records together.
 
@@ -78,8 +96,7 @@ def groups(
     0.5, and 0.8 for 0.9. The result does not depend on the order of the rows.
 
     Args:
-        pairs: Scored pairs from a matcher, `join` or `pairs`, as a table or a path. Higher scores are closer. One id
-            means one record in either column, so two tables need ids that differ.
+        pairs: Scored pairs from a matcher, `join` or `pairs`, as a table or a path. Higher scores are closer.
         threshold: The least mean score between two groups that merge.
         records: A table of every record, so that one without a pair gets a group of its own. By default the records
             are those in `pairs`.
@@ -90,6 +107,9 @@ def groups(
         score: The column of scores.
         left_id: The first column of ids in `pairs`. By default `id_a`, or `id` in the result of `join`.
         right_id: The second column of ids. By default `id_b`, or `left_id` plus "_right".
+        same_table: Whether an id means the same record in both columns; if not, an id that is in both is an error. By
+            default it does not for `join` and a matcher of two tables. Otherwise it does if `records` is given, or if
+            the pairs come from a matcher of one table or look like the result of `pairs`.
 
     Returns:
         `id` and `group`, a number, sorted by id. With `previous` there is also `previous_group`, which is null for a
@@ -116,6 +136,10 @@ def groups(
             f"row {itself.arg_max()} pairs {id_a.filter(itself)[0]!r} with itself; if the ids are those of two tables, "
             "make them differ with a prefix, and otherwise drop such rows"
         )
+    if same_table is None and not is_from_two_tables(table, id_a, id_b):
+        same_table = records is not None or is_one_table(table, id_a, id_b)
+    if not same_table:
+        _refuse_shared_ids(id_a, id_b)
     listed = pl.concat([id_a, id_b]).drop_nulls().unique()
     ids = (listed if records is None else others[0]).sort().alias("id")
     if records is not None and len(unknown := listed.filter(~listed.is_in(ids.implode()))):

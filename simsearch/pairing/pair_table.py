@@ -1,5 +1,6 @@
-"""A table of pairs, whether it came from a matcher, `join` or `pairs`: its two id columns and its scores."""
+"""A table of pairs, whether it came from a matcher, `join` or `pairs`: its ids, whose they are, and its scores."""
 
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from simsearch.tables.columns import find_column, named
 from simsearch.tables.keys import common_type, require_plain
 
 _JOIN_SUFFIX = "_right"
+_JUDGED_PAIRS = 100_000
 
 
 class Numbered(NamedTuple):
@@ -40,6 +42,49 @@ def id_columns(table: pl.DataFrame, left_id: str | None, right_id: str | None) -
     for name in (left_id, right_id):
         require_plain(name, table.schema[name])
     return table[left_id], table[right_id]
+
+
+def stated_same_table(table: pl.DataFrame) -> bool | None:
+    """Return what a matcher's column `same_table` says, or None if there is none."""
+    if not named("same_table", table.columns):
+        return None
+    stated = as_type(pl.Boolean(), table[find_column("same_table", table.columns)])
+    return stated.all() if stated.dtype == pl.Boolean and stated.count() else None
+
+
+def _has_a_cycle(id_a: pl.Series, id_b: pl.Series) -> bool:
+    graph = TopologicalSorter[object]()
+    for a, b in zip(id_a[:_JUDGED_PAIRS], id_b[:_JUDGED_PAIRS], strict=True):
+        graph.add(b, a)
+    try:
+        graph.prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def is_one_table(table: pl.DataFrame, id_a: pl.Series, id_b: pl.Series) -> bool | None:
+    """Return whether both columns name the rows of one table, or None if nothing tells.
+
+    `pairs` puts the earlier row first, so its pairs never form a cycle.
+    """
+    if (stated := stated_same_table(table)) is not None:
+        return stated
+    if id_a.name.lower() != "id_a" or id_a.dtype != id_b.dtype or id_a.dtype.is_nested() or (id_a == id_b).any():
+        return False
+    if id_a.dtype == pl.String:
+        a, b = (ids.cast(pl.Float64, strict=False) for ids in (id_a, id_b))
+        if not a.count():  # two tables often count their rows alike, but seldom give different things the same name
+            return None if _has_a_cycle(id_a, id_b) else True
+        id_a, id_b = (a, b) if a.count() + b.count() == id_a.count() + id_b.count() else (id_a, id_b)
+    if (id_a < id_b).all():
+        return True
+    return False if _has_a_cycle(id_a, id_b) else None
+
+
+def is_from_two_tables(table: pl.DataFrame, id_a: pl.Series, id_b: pl.Series) -> bool:
+    """Return whether the pairs are known to come from `join`, or from a matcher of two tables."""
+    return stated_same_table(table) is False or id_b.name == id_a.name + _JOIN_SUFFIX
 
 
 def scores_of(table: pl.DataFrame, score: str) -> pl.Series:

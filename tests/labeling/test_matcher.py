@@ -81,7 +81,7 @@ def test_an_answer_overrides_the_model_and_an_earlier_answer(purpose):
     a = best["id_a"].item()
     stranger = pl.DataFrame({"id_a": a, "id_b": next(b for b in FILMS.right["id"] if (a, b) not in candidates)})
     matcher.learn(said(stranger, True).with_columns(purpose=pl.lit(purpose)))
-    assert matcher.matches().filter(id_a=a).rows() == [(*stranger.row(0), 1.0, True)]
+    assert matcher.matches().filter(id_a=a).rows() == [(*stranger.row(0), 1.0, True, False)]
     matcher.learn(pl.concat([said(best, "yes"), said(stranger, "no"), said(best, "no")]))
     assert not pair_set(matcher.matches()) & (pair_set(best) | pair_set(stranger))
 

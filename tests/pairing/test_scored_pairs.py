@@ -80,7 +80,7 @@ def test_groups_are_those_of_average_linkage(seed, threshold):
 def test_groups_ignore_the_order_of_rows_even_among_ties():
     pairs = random_pairs(4).with_columns(pl.col("score").round(1))
     turned = pairs.sample(fraction=1, shuffle=True, seed=0).select(id_a="id_b", id_b="id_a", score="score")
-    assert ss.groups(pairs).equals(ss.groups(turned))
+    assert ss.groups(pairs, same_table=True).equals(ss.groups(turned, same_table=True))
 
 
 def test_a_chain_is_not_a_group_and_the_threshold_is_inclusive():
@@ -119,6 +119,33 @@ def test_groups_refuse_the_ids_of_two_tables_and_unknown_ids():
         ss.groups(scored((1, 3, 0.9), (2, 2, 0.9)))
     with pytest.raises(ss.DataError, match="lacks 3"):
         ss.groups(scored((1, 3, 0.9)), records=pl.DataFrame({"id": [1, 2]}))
+
+
+@pytest.mark.parametrize("ids", [([0, 1], [0, 1]), ([0, 1], [2, 1]), (["r0", "r1"], ["r2", "r1"])])
+def test_groups_never_take_two_tables_ids_for_one_record(ids, tmp_path):
+    things = {"name": ["Ada Lovelace", "Alan Turing"], "emb": [[1.0, 0.0], [0.0, 1.0]]}
+    left = pl.DataFrame(things).with_columns(id=pl.Series(ids[0]))
+    right = pl.DataFrame(things).with_columns(id=pl.Series(ids[1][::-1]))
+    matches = ss.Matcher(left, right, on="name", id="id", relation="1:1").matches()
+    matches.write_csv(saved := tmp_path / "matches.csv")
+    for pairs in (ss.join(left, right, "emb", k=1), matches, saved):
+        for options in ({}, {"records": left}):
+            with pytest.raises(ss.OptionError, match=r"is in both .* prefix, .* same_table=True"):
+                ss.groups(pairs, **options)
+    assert len(ss.assign(matches)) == len(ss.assign(saved)) == 2
+    apart = matches.with_columns(id_a=pl.format("a{}", "id_a"), id_b=pl.format("b{}", "id_b"))
+    assert partition(ss.groups(apart)) == {frozenset(pair) for pair in apart.select("id_a", "id_b").rows()}
+
+
+def test_groups_of_one_table_need_no_option_unless_the_ids_leave_a_doubt():
+    people = pl.DataFrame({"id": [2, 9, 1, 7], "name": ["Ada Lovelace", "Lovelace, Ada", "ada lovelace", "Turing"]})
+    matches = ss.Matcher(people, on="name", id="id").matches()
+    assert partition(ss.groups(matches)) == {frozenset([1, 2, 9])}
+    for doubtful in (matches.drop("same_table"), scored(("x", "y", 0.9), ("y", "x", 0.9))):
+        with pytest.raises(ss.OptionError, match="same_table=True"):
+            ss.groups(doubtful)
+        assert len(partition(ss.groups(doubtful, same_table=True))) == 1
+    assert ss.evaluate(matches[:1], matches[:1].select(id_a="id_b", id_b="id_a")).f1 == 1
 
 
 def test_evaluate_counts_gold_that_was_never_found(tmp_path):

@@ -116,7 +116,8 @@ class Matcher:
 
     def _scored(self, outcome: Outcome, places: Array) -> pl.DataFrame:
         ids = self._records.named(outcome.a[places], outcome.b[places])
-        return ids.with_columns(score=outcome.scores(places), answered=outcome.verdicts[places] <= YES)
+        answered = outcome.verdicts[places] <= YES
+        return ids.with_columns(score=outcome.scores(places), answered=answered, same_table=len(self._records.ids) == 1)
 
     def _questions(self, outcome: Outcome, places: Array, purpose: str) -> pl.DataFrame:
         shown = self._records.shown(outcome.a[places], outcome.b[places])
@@ -126,8 +127,9 @@ class Matcher:
         """Return the pairs that it takes for matches. An answer always overrides the model.
 
         Returns:
-            `id_a`, `id_b`, `score` and `answered`, best first. The score is the model's estimate of the chance of a
-            match, or 1 for a pair that was answered yes.
+            `id_a`, `id_b`, `score`, `answered` and `same_table`, best first. The score is the model's estimate of the
+            chance of a match, or 1 for a pair that was answered yes. `same_table` tells `groups`, `assign` and
+            `evaluate` whether both ids name rows of one table.
 
         Examples:
             >>> names = pl.DataFrame({"name": ["Ada Lovelace", "Alan Turing", "Lovelace, Ada", "Grace Hopper"]})
@@ -233,7 +235,7 @@ class Matcher:
                 By default the matches are true and all other pairs false.
 
         Returns:
-            `id_a`, `id_b`, `score`, `answered` and the Boolean `label`, best first.
+            `id_a`, `id_b`, `score`, `answered`, `same_table` and the Boolean `label`, best first.
 
         Examples:
             >>> names = pl.DataFrame({"name": ["Ada Lovelace", "Alan Turing", "Lovelace, Ada", "Grace Hopper"]})

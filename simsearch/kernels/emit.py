@@ -19,8 +19,13 @@ def vector_suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
+def pick(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    """Return these lanes of the two vectors, which are numbered as one."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes)))
+
+
 def shuffle(builder: Any, vector: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes)))
+    return pick(builder, vector, vector, lanes)
 
 
 def splat(builder: Any, scalar: Any, count: int) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.registry import cpu_target
@@ -20,6 +21,8 @@ from simsearch.progress import progress
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
+int64 = cast(Callable[[Any], int], np.int64)  # in a kernel, the two types are one
+ZERO = int64(0)  # for a literal 0, Numba would compile the callee again
 
 # Without Numba's runtime nothing can be allocated, but no array view pays for a reference count either.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}

@@ -8,21 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simsearch.kernels.jit import Array, allocating_kernel, helper, subroutine
+from simsearch.kernels.jit import ZERO, Array, allocating_kernel, helper, int64, subroutine
 from simsearch.kernels.lanes import CACHE_LINE
-from simsearch.kernels.lookup import PANEL_SLOTS, add_plane, score_panel
+from simsearch.kernels.lookup import PANEL_SLOTS, PLANES, score_panel, score_planes
 from simsearch.kernels.masks import lanes_reaching
 from simsearch.kernels.picking import GROUP, append_between
 from simsearch.kernels.rowwise import products
-from simsearch.kernels.selection import fetch_soon
+from simsearch.kernels.selection import fetch_now, fetch_row, fetch_soon
 from simsearch.kernels.shortlist import QUERY, Scoring, Shortlists, settle
 from simsearch.kernels.signs import ERROR, Basis, fill_tables, rotate
 from simsearch.kernels.summaries import first_row_panel
 
-PLANES = 3  # the bits of a centroid's numbers
-TOGETHER = 4  # queries that share the unpacking of the centroids
-PLANNED = 2 * TOGETHER  # queries whose nearness is held: a group, and the one before it
-ZERO: Any = np.int64(0)  # for a literal 0, Numba would compile the callee again
+TOGETHER = 4  # the queries of a group; see `planning`
+PLANNED = 4 * TOGETHER  # queries whose nearness is held: a group, and the three before it
 _VISITS_AT_ONCE, _PANELS_AT_ONCE, _PANELS_AHEAD = 16, 32, 4
 _FRACTION_BITS = 16  # of a prefetch's pace
 
@@ -77,6 +75,7 @@ class Block(NamedTuple):
     chosen: Work
     chosen_scores: Array  # of those panels' summaries
     values: Array  # a row for each panel that was just scored
+    overfull: Array  # one number: a query whose shortlist has no room left
 
 
 @allocating_kernel
@@ -98,7 +97,7 @@ def new_block(count: int, table_bytes: Array, coded: Coded) -> Block:
     room = (longest // GROUP + 2 + _VISITS_AT_ONCE) * GROUP
     return Block(
         np.empty(count, QUERY),
-        _from_a_cache_line(table_bytes)[: count * 4 * bits].reshape(count, bits // 4, 16),
+        _from_a_cache_line(table_bytes)[: count * 4 * bits].view(np.int64).reshape(count, bits // 2),
         np.empty((2, bits), np.float32),
         np.empty(shape, np.float32),
         np.empty(shape, np.float32),
@@ -108,12 +107,15 @@ def new_block(count: int, table_bytes: Array, coded: Coded) -> Block:
         _new_work(room),
         np.empty(room, np.float32),
         _from_a_cache_line(np.empty(room + PANEL_SLOTS, np.float32))[:room].reshape(-1, PANEL_SLOTS),
+        np.empty(1, np.int64),
     )
 
 
 @helper
 def prepare(block: Block, coded: Coded, matrix: Array, number: int) -> None:
     query = block.queries[number]
+    fetch_row(matrix, number + 1)
+    fetch_row(block.tables, number)
     query.length, query.along_mean = rotate(block.rotated, matrix, number, Basis(coded.mean, coded.flips))
     query.squares = products(block.rotated, 0, block.rotated, 0, 1.0, 1.0)[0]
     query.step, query.zero = fill_tables(block.tables[number], block.rotated)
@@ -126,28 +128,33 @@ def _member(block: Block, active: Array, turn: int) -> tuple[Any, ...]:
 
 
 @helper
+def address_of(matrix: Array, row: int) -> int:
+    return int64(matrix.ctypes.data) + int64(row) * matrix.strides[0]
+
+
+@helper
 def _scan_planes(block: Block, coded: Coded, members: tuple[Any, ...], coming: Array) -> None:
-    """The centroids stay in the cache, so this is the time to fetch the `coming` panels from memory."""
-    pace, column = (len(coming) << _FRACTION_BITS) // len(coded.planes), 0
-    for panel in range(len(coded.planes)):
-        fetched = coded.panels[np.uint32(coming[panel * pace >> _FRACTION_BITS])] if pace else coded.planes[panel]
-        add_plane(block.alongs, block.tables, coded.planes, (panel, column), members, fetched)
-        column = column + PANEL_SLOTS if column + PANEL_SLOTS < coded.weights.shape[1] else 0
+    count = len(coded.planes) // PLANES
+    pace = (min(max(len(coming) - PLANES, 0), len(coded.planes)) << _FRACTION_BITS) // count
+    for panel in range(count):
+        fetched = coming[np.uint32(panel * pace >> _FRACTION_BITS) :]
+        score_planes(block.alongs, block.tables, coded.planes, panel, members, fetched)
 
 
 @subroutine
 def find_nearness(block: Block, coded: Coded, active: Array, first: int, end: int, coming: Array) -> None:
-    """Score the centroids for up to `TOGETHER` of the `active` queries."""
-    for turn in range(first, end):
-        alongs = block.alongs[turn % PLANNED]
-        for number in range(len(alongs)):
-            alongs[number] = 0
-        if end - first < TOGETHER:
-            _scan_planes(block, coded, (_member(block, active, turn),), coming)
-    if end - first == TOGETHER:
-        pair = _member(block, active, first), _member(block, active, first + 1)
-        members = *pair, _member(block, active, first + 2), _member(block, active, first + 3)
-        _scan_planes(block, coded, members, coming)
+    """Score the centroids for up to `TOGETHER` of the `active` queries, two at a time.
+
+    The centroids stay in the cache, so this is the time to fetch a panel's worth from each of the `coming` addresses.
+    Those end with `PLANES` spare ones.
+    """
+    share = (len(coming) - PLANES) // max(1, (end - first) // 2)
+    for turn in range(first, end - 1, 2):
+        pair = _member(block, active, turn), _member(block, active, turn + 1)
+        _scan_planes(block, coded, pair, coming[: share + PLANES])
+        coming = coming[share:]
+    if (end - first) % 2:
+        _scan_planes(block, coded, (_member(block, active, end - 1),), coming)
     for turn in range(first, end):
         alongs, nearness = block.alongs[turn % PLANNED], block.nearness[turn % PLANNED]
         along_mean, of_mean, of_direction = block.queries[active[turn]].along_mean, coded.weights[0], coded.weights[1]
@@ -159,7 +166,7 @@ def find_nearness(block: Block, coded: Coded, active: Array, first: int, end: in
 def set_visit(visit: Any, block: Block, number: int, turn: int, chosen: int, margin: Any) -> None:
     query, along = block.queries[number], block.alongs[turn % PLANNED, np.uint32(chosen)]
     # Rounding the tables blurs a row's own sum, and through the centroid's sum it blurs the query's part along that.
-    blur = np.float32(block.tables.shape[1] * 8 / 12) * query.step * query.step
+    blur = np.float32(block.tables.shape[1] * 4 / 12) * query.step * query.step
     error = math.sqrt(np.float32(ERROR**2) * max(query.squares - along * along, np.float32(0)) + blur)
     visit.list, visit.query, visit.along = chosen, number, along
     visit.zero, visit.scanned = query.zero + margin * error, np.inf
@@ -189,7 +196,7 @@ def _plan_fetching(work: Work, count: int, first: int, stop: int) -> None:
             work.fetched[entry] = coming[entry] if entry + _PANELS_AHEAD < count else 0
 
 
-@subroutine
+@helper
 def choose_panels(block: Block, coded: Coded, visits: Array) -> tuple[int, int]:
     """Score the summaries for as many visits as there is room for, and choose the panels that reach their query's bar.
 
@@ -223,15 +230,15 @@ def choose_panels(block: Block, coded: Coded, visits: Array) -> tuple[int, int]:
 
 @helper
 def _fetch_queries(block: Block, held: Shortlists, visits: Array) -> None:
-    size = block.tables.shape[1] * 16
+    size = block.tables.shape[1]
     for visit in visits:
         end = visit.query * held.uppers.shape[1] + held.counts[visit.query]
-        fetch_soon(block.queries, visit.query)
+        fetch_now(block.queries, visit.query)
         for place in (end, end + PANEL_SLOTS - 1):
-            fetch_soon(held.uppers, place)
-            fetch_soon(held.slots, place)
-        for byte in range(0, size, CACHE_LINE):
-            fetch_soon(block.tables, visit.query * size + byte)
+            fetch_now(held.uppers, place)
+            fetch_now(held.slots, place)
+        for word in range(0, size, CACHE_LINE // 8):
+            fetch_soon(block.tables, visit.query * size + word)
 
 
 @helper
@@ -249,7 +256,8 @@ def _hold_rows(block: Block, scoring: Scoring, held: Shortlists, first: int, end
         query, shortlist = block.queries[number], (held.uppers[number], held.slots[number])
         held.counts[number] += append_between(shortlist, held.counts[number], values, slot, query.least, np.inf)
         if held.counts[number] > room:
-            settle(scoring, query, ZERO + number, held, ZERO)
+            block.overfull[0] = number
+            settle(scoring, block.queries, block.overfull, held, ZERO)
 
 
 @subroutine

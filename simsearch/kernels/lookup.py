@@ -5,6 +5,8 @@ A panel is a row of bytes: a byte from every row for each eight dimensions, then
 """
 
 from collections.abc import Callable
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -17,16 +19,13 @@ from simsearch.kernels.jit import instruction
 PANEL_SLOTS = 16
 ALONG_MEAN, ALONG_CENTROID, SIGN_SCALE = range(3)  # a row's terms; see `signs`
 TERM_BYTES = 3 * 4 * PANEL_SLOTS
+PLANES = 3  # the bits of a centroid's numbers
 STEP_BITS = 64  # the dimensions of one step of the loop
 MOST_LEVEL = 63  # a step adds four entries in a byte
 _BYTES, _PAIRS = ir.VectorType(BYTE, 64), ir.VectorType(ir.IntType(16), 32)
 _FLOATS, _NUMBERS = ir.VectorType(ir.FloatType(), PANEL_SLOTS), ir.VectorType(INT32, PANEL_SLOTS)
 _SLOTS = INT64(PANEL_SLOTS)
 _SHUFFLES = (("avx512bw", 64, "avx512.pshuf.b.512"), ("avx2", 32, "avx2.pshuf.b"))
-
-
-def _pick(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(places))(places))
 
 
 def _look_up(builder: Any, tables: Any, nibbles: Any) -> Any:
@@ -45,7 +44,7 @@ def _look_up(builder: Any, tables: Any, nibbles: Any) -> Any:
         pieces.append(found)
     while len(pieces) > 1:
         both = list(range(2 * pieces[0].type.count))
-        pieces = [_pick(builder, pieces[place], pieces[place + 1], both) for place in range(0, len(pieces), 2)]
+        pieces = [emit.pick(builder, pieces[place], pieces[place + 1], both) for place in range(0, len(pieces), 2)]
     return pieces[0]
 
 
@@ -67,7 +66,7 @@ class _PairSums:
         odd = builder.load(self._odd)
         even = builder.sub(builder.load(self._both), builder.shl(odd, _PAIRS([8] * 32)))
         places = ([16 * half + place // 2 + 32 * (place % 2) for place in range(32)] for half in (0, 1))
-        sums = builder.add(*(_pick(builder, even, odd, half) for half in places))
+        sums = builder.add(*(emit.pick(builder, even, odd, half) for half in places))
         sums = builder.add(emit.shuffle(builder, sums, range(16)), emit.shuffle(builder, sums, range(16, 32)))
         return builder.zext(sums, _NUMBERS)
 
@@ -88,29 +87,33 @@ class _WordSums:
         return self._builder.load(self._sums)
 
 
-def _read_panel(builder: Any, panel: Any, size: Any, all_tables: list[Any], ahead: Any) -> tuple[list[Any], list[Any]]:
-    """Return the rows' sums of entries for each query's tables, and their terms. Prefetch the panel `ahead`."""
+def _sum_entries(
+    builder: Any, panels: list[Any], ahead: list[Any], size: Any, all_tables: list[Any]
+) -> list[list[Any]]:
+    """Return the rows' sums of entries, for each query's tables and each panel. Prefetch the panels `ahead`."""
     kind = _WordSums if {"avx512vbmi", "avx512vnni"} <= cpu.features() else _PairSums
-    totals, code_bytes = [kind(builder) for _ in all_tables], builder.sub(size, INT64(TERM_BYTES))
+    totals, code_bytes = [[kind(builder) for _ in panels] for _ in all_tables], builder.sub(size, INT64(TERM_BYTES))
     with cgutils.for_range_slice(builder, INT64(0), code_bytes, INT64(STEP_BITS // 8 * PANEL_SLOTS)) as (start, _count):
-        look_ups = []
-        for place in (start, builder.add(start, INT64(64))):
-            lanes.prefetch(builder, builder.gep(ahead, [place]))
-            codes = emit.load(builder, builder.gep(panel, [place]), _BYTES)
-            look_ups.append((place, builder.and_(codes, _BYTES([15] * 64))))
-            look_ups.append((builder.add(place, code_bytes), builder.lshr(codes, _BYTES([4] * 64))))
-        for tables, total in zip(all_tables, totals, strict=True):
-            entries = _BYTES(None)
-            for place, nibbles in look_ups:
-                table = emit.load(builder, builder.gep(tables, [place]), _BYTES)
-                entries = builder.add(entries, _look_up(builder, table, nibbles))
-            total.add(entries)
-    terms = []
-    for offset in range(0, TERM_BYTES, 4 * PANEL_SLOTS):
-        place = builder.add(code_bytes, INT64(offset))
-        lanes.prefetch(builder, builder.gep(ahead, [place]))
-        terms.append(emit.load(builder, builder.gep(panel, [place]), _FLOATS))
-    return [builder.sitofp(total.by_row(), _FLOATS) for total in totals], terms
+        places, all_nibbles = [start, builder.add(start, INT64(64))], []
+        for panel, coming in zip(panels, ahead, strict=True):
+            for place in places:
+                lanes.prefetch(builder, builder.gep(coming, [place]))
+            codes = [emit.load(builder, builder.gep(panel, [place]), _BYTES) for place in places]
+            lows = [builder.and_(each, _BYTES([15] * 64)) for each in codes]
+            all_nibbles.append(lows + [builder.lshr(each, _BYTES([4] * 64)) for each in codes])
+        places += [builder.add(place, code_bytes) for place in places]
+        for tables, own_totals in zip(all_tables, totals, strict=True):
+            loaded = [emit.load(builder, builder.gep(tables, [place]), _BYTES) for place in places]
+            for nibbles, total in zip(all_nibbles, own_totals, strict=True):
+                total.add(reduce(builder.add, map(partial(_look_up, builder), loaded, nibbles)))
+    for coming, offset in product(ahead, range(0, TERM_BYTES, 64)):
+        lanes.prefetch(builder, builder.gep(coming, [builder.add(code_bytes, INT64(offset))]))
+    return [[builder.sitofp(total.by_row(), _FLOATS) for total in own_totals] for own_totals in totals]
+
+
+def _term(builder: Any, panel: Any, size: Any, term: int) -> Any:
+    place = builder.add(size, INT64(4 * PANEL_SLOTS * term - TERM_BYTES))
+    return emit.load(builder, builder.gep(panel, [place]), _FLOATS)
 
 
 def _addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> Callable[..., Any]:
@@ -120,6 +123,11 @@ def _addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> Ca
         return emit.address(context, builder, signature.args[argument], arguments[argument], indices, extent)
 
     return address
+
+
+def _tables_of(builder: Any, address: Callable[..., Any], query: Any, panel_size: Any) -> Any:
+    words = builder.udiv(builder.sub(panel_size, INT64(TERM_BYTES)), INT64(4))
+    return builder.bitcast(address(1, [query, INT64(0)], words), BYTE.as_pointer())
 
 
 @instruction
@@ -135,9 +143,10 @@ def score_panel(typing: Any, values: Any, tables: Any, panels: Any, numbers: Any
         address, zero = _addresses(context, builder, signature, arguments), INT64(0)
         query, panel, ahead = cgutils.unpack_tuple(builder, arguments[3])
         size = emit.shape(context, builder, panels, arguments[2])[1]
-        own_tables = address(1, [query, zero, zero], builder.mul(builder.sub(size, INT64(TERM_BYTES)), INT64(2)))
+        own_tables = _tables_of(builder, address, query, size)
         start, ahead = address(2, [panel, zero], size), address(2, [ahead, zero], zero)
-        (sums,), terms = _read_panel(builder, start, size, [own_tables], ahead)
+        ((sums,),) = _sum_entries(builder, [start], [ahead], size, [own_tables])
+        terms = {term: _term(builder, start, size, term) for term in (ALONG_MEAN, ALONG_CENTROID, SIGN_SCALE)}
         a, b, c, d = (emit.splat(builder, each, PANEL_SLOTS) for each in cgutils.unpack_tuple(builder, arguments[4]))
         value = emit.multiply_add(builder, b, terms[ALONG_CENTROID], builder.fmul(a, terms[ALONG_MEAN]))
         value = emit.multiply_add(builder, emit.multiply_add(builder, c, sums, d), terms[SIGN_SCALE], value)
@@ -149,25 +158,29 @@ def score_panel(typing: Any, values: Any, tables: Any, panels: Any, numbers: Any
 
 
 @instruction
-def add_plane(typing: Any, totals: Any, tables: Any, planes: Any, place: Any, members: Any, fetched: Any) -> Any:
-    """Add (c sum + d) SIGN_SCALE for each row of a panel to some `totals`, for a few queries that share the unpacking.
+def score_planes(typing: Any, totals: Any, tables: Any, planes: Any, panel: Any, members: Any, fetched: Any) -> Any:
+    """Sum (c sum + d) SIGN_SCALE over the planes, for the rows of a panel and a few queries that share the unpacking.
 
-    `place` is (panel, the first column of `totals`), and a member is (query, its row of `totals`, c, d). `fetched` is
-    a panel of any array, to prefetch.
+    `planes` holds one plane after another. A member is (query, its row of `totals`, c, d). `fetched` starts with an
+    address for each plane, from which a panel's worth of bytes is prefetched.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, zero = _addresses(context, builder, signature, arguments), INT64(0)
-        panel, column = cgutils.unpack_tuple(builder, arguments[3])
+        address, zero, first = _addresses(context, builder, signature, arguments), INT64(0), arguments[3]
         given = [cgutils.unpack_tuple(builder, member) for member in cgutils.unpack_tuple(builder, arguments[4])]
-        size = emit.shape(context, builder, planes, arguments[2])[1]
-        table_bytes = builder.mul(builder.sub(size, INT64(TERM_BYTES)), INT64(2))
-        all_tables = [address(1, [query, zero, zero], table_bytes) for query, *_ in given]
-        all_sums, terms = _read_panel(builder, address(2, [panel, zero], size), size, all_tables, address(5, [zero]))
-        for (_query, row, *factors), sums in zip(given, all_sums, strict=True):
-            c, d = (emit.splat(builder, each, PANEL_SLOTS) for each in factors)
-            total, signed = address(0, [row, column]), emit.multiply_add(builder, c, sums, d)
-            earlier = emit.load(builder, total, _FLOATS)
-            emit.store(builder, emit.multiply_add(builder, signed, terms[SIGN_SCALE], earlier), total)
+        count, size = emit.shape(context, builder, planes, arguments[2])
+        starts, ahead = [], []
+        for plane in map(INT64, range(PLANES)):
+            number = builder.add(first, builder.mul(plane, builder.udiv(count, INT64(PLANES))))
+            starts.append(address(2, [number, zero], size))
+            ahead.append(builder.inttoptr(builder.load(address(5, [plane], INT64(1))), BYTE.as_pointer()))
+        all_tables = [_tables_of(builder, address, query, size) for query, *_ in given]
+        all_sums = _sum_entries(builder, starts, ahead, size, all_tables)
+        scales = [_term(builder, start, size, SIGN_SCALE) for start in starts]
+        for (_query, row, *factors), own_sums in zip(given, all_sums, strict=True):
+            (c, d), total = (emit.splat(builder, each, PANEL_SLOTS) for each in factors), _FLOATS(None)
+            for sums, scale in zip(own_sums, scales, strict=True):
+                total = emit.multiply_add(builder, emit.multiply_add(builder, c, sums, d), scale, total)
+            emit.store(builder, total, address(0, [row, builder.mul(first, _SLOTS)]))
 
-    return types.void(totals, tables, planes, types.UniTuple(types.int64, 2), members, fetched), generate
+    return types.void(totals, tables, planes, types.int64, members, fetched), generate

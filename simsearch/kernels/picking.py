@@ -31,7 +31,7 @@ def pad(numbers: Array, count: int) -> int:
 
 @helper
 def extremes(numbers: Array) -> tuple[float, float]:
-    matrix = numbers.reshape(1, len(numbers))
+    matrix = numbers[None]
     top = bottom = full(-math.inf)
     for start in range(0, len(numbers), LANES):
         some = load(matrix, 0, start)
@@ -108,34 +108,41 @@ def copy_between(out: tuple[Array, Array], given: tuple[Array, Array], low: Any,
 
 
 @helper
-def _sink(heap: Array, size: int, key: int) -> None:
-    """Put a key in place of the heap's first."""
-    hole = 0
-    while 2 * hole + 1 < size:
-        child = 2 * hole + 1
-        child += heap[min(child + 1, size - 1)] > heap[child]
-        if heap[child] <= key:
-            break
-        heap[hole], hole = heap[child], child
+def _sink(heap: Array, size: int, hole: Any, key: int) -> None:
+    """Put a key at this place of a heap whose first is its largest, or under it. No branch here depends on a key."""
+    levels, last, hole = size, np.uint64(size - 1), np.uint64(hole)
+    while levels > 1:
+        left = hole + hole + np.uint64(1)
+        child, other = min(left, last), min(left + np.uint64(1), last)
+        child += np.uint64(heap[other] > heap[child])
+        heap[hole] = larger_key = max(heap[child], key) if left <= last else key
+        hole += (child - hole) * np.uint64(larger_key > key)
+        levels >>= 1
     heap[hole] = key
 
 
 @helper
-def keep_best(heap: Array, size: int, key: int) -> int:
-    """Offer a key to a heap of the smallest, whose first is its largest. Return the new size."""
-    if size == len(heap):
-        if key < heap[0]:
-            _sink(heap, size, key)
+def _make_heap(keys: Array) -> None:
+    for hole in range(len(keys) // 2 - 1, -1, -1):
+        _sink(keys, len(keys), hole, keys[hole])
+
+
+@helper
+def keep_best(keys: Array, size: int, key: int) -> int:
+    """Offer a key to some that are the smallest so far, and return their count. Once full, the first is the largest."""
+    if size == len(keys):
+        _sink(keys, size, 0, min(key, keys[0]))
         return size
-    hole = size
-    while hole and heap[(hole - 1) >> 1] < key:
-        heap[hole], hole = heap[(hole - 1) >> 1], (hole - 1) >> 1
-    heap[hole] = key
+    keys[size] = key
+    if size + 1 == len(keys):
+        _make_heap(keys)
     return size + 1
 
 
 @helper
-def sort_heap(heap: Array, size: int) -> None:
-    for last in range(size - 1, 0, -1):
-        key, heap[last] = heap[last], heap[0]
-        _sink(heap, last, key)
+def sort_kept(keys: Array, is_full: bool) -> None:
+    if not is_full:
+        _make_heap(keys)
+    for last in range(len(keys) - 1, 0, -1):
+        key, keys[last] = keys[last], keys[0]
+        _sink(keys, last, 0, key)

@@ -22,10 +22,6 @@ def _line(builder: Any, sheet: Any, number: Any) -> Any:
     return builder.gep(builder.bitcast(sheet, _LINE.as_pointer()), [number])
 
 
-def _pick(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(emit.INT32, len(lanes)), lanes))
-
-
 @instruction
 def new_sheet(typing: Any, count: Any) -> Any:
     """Return a sheet on the stack, for the caller to `put` the first `count` lines on. The others hold zeros."""
@@ -59,7 +55,7 @@ def totals(typing: Any, sheet: Any) -> Any:
             lower = [lane for lane in range(LANES) if not lane & half]
             upper = [lane + half for lane in lower]
             pairs = zip(lines[::2], lines[1::2], strict=True)
-            lines = [builder.fadd(_pick(builder, x, y, lower), _pick(builder, x, y, upper)) for x, y in pairs]
-        return _pick(builder, lines[0], lines[1], list(range(LANES)))
+            lines = [builder.fadd(emit.pick(builder, x, y, lower), emit.pick(builder, x, y, upper)) for x, y in pairs]
+        return emit.pick(builder, lines[0], lines[1], list(range(LANES)))
 
     return LANES_TYPE(_SHEET), generate

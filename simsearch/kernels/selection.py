@@ -35,8 +35,20 @@ fetch_now, fetch_soon = _fetcher(1), _fetcher(2)  # into the first level of the 
 
 
 @helper
-def exact_score(xy: float, xx: float, yy: float, cosine: bool) -> Any:
-    """Return a hit's score from its sums, which for float32 rows cannot leave float64's range."""
+def fetch_row(matrix: Array, row: int) -> None:
+    """Ask for a whole row. So many requests for the second level of the cache would often be dropped."""
+    start, width = np.int64(row) * matrix.shape[1], matrix.shape[1]
+    for element in range(0, width, lanes.CACHE_LINE // matrix.itemsize):
+        fetch_now(matrix, start + element)
+    fetch_now(matrix, start + width - 1)  # a row need not start on a cache line
+
+
+@helper
+def exact_score(vectors: Compared, query: int, row: int) -> Any:
+    """Return a hit's score. The sums of float32 rows cannot leave float64's range."""
+    queries, matrix, checksums, cosine = vectors
+    require_intact(matrix, checksums, row)
+    xy, xx, yy = products(queries, query, matrix, row, 1.0, 1.0)
     return np.float32(xy / math.sqrt(xx * yy) if cosine else xy) + np.float32(0.0)  # -0.0 must tie with 0.0
 
 
@@ -66,23 +78,21 @@ def sort_key(score: float, row: int) -> int:
 @kernel
 def rescore(query: Array, row: Array, score: Array, vectors: Compared, cutoffs: Array, rules: Rules) -> int:
     """Replace upper bounds with exact scores. Move those from cut-off to ceiling to the front, and count them."""
-    (queries, matrix, checksums, cosine), count = vectors, 0
+    (queries, matrix), count = vectors[:2], 0
     for place in range(len(row)):
         query[count], row[count] = query[place], row[place]
         count += score[place] >= cutoffs[query[place]]
 
-    kept, width, fetched = 0, matrix.shape[1], count if matrix.size > _CACHED_NUMBERS else 0
+    kept, fetched = 0, count if matrix.size > _CACHED_NUMBERS else 0
     for place in range(-_LOOK_AHEAD, count):
         coming = place + _LOOK_AHEAD
-        for element in range(0, width if coming < fetched else 0, 16):
-            fetch_soon(matrix, row[coming] * width + element)
-            fetch_soon(queries, query[coming] * width + element)
+        if coming < fetched:
+            fetch_row(matrix, row[coming])
+            fetch_row(queries, query[coming])
         if place < 0:
             continue
         i, j = query[place], row[place]
-        require_intact(matrix, checksums, j)
-        xy, xx, yy = products(queries, i, matrix, j, 1.0, 1.0)
-        exact = exact_score(xy, xx, yy, cosine)
+        exact = exact_score(vectors, i, j)
         query[kept], row[kept], score[kept] = i, j, exact
         kept += (exact >= cutoffs[i]) & (exact <= ceiling_of(rules, i))
     return kept

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simsearch.kernels.checksums import require_intact
-from simsearch.kernels.jit import Array, helper, subroutine
-from simsearch.kernels.lanes import LANES, add_product, full, load, total
+from simsearch.kernels.jit import ZERO, Array, helper, int64, subroutine
 from simsearch.kernels.picking import bar_for, copy_between, keep_best, pad
-from simsearch.kernels.selection import exact_score, fetch_now, fetch_soon, score_of, sort_key
+from simsearch.kernels.selection import Compared, exact_score, fetch_now, fetch_row, score_of, sort_key
 from simsearch.kernels.visits import Rules, admits, ceiling_of
+
+MOST_QUEUED = 256  # rows that wait for exact scores
+_QUERIES_AT_ONCE, _ROWS_AHEAD = 16, 4
 
 # What is known of a query while it is searched.
 QUERY = np.dtype(
@@ -24,6 +25,7 @@ QUERY = np.dtype(
         ("zero", np.float32),
         ("cutoff", np.float32),  # the least score that can still be in its result
         ("least", np.float32),  # the same, at unit length
+        ("taken", np.float32),  # the rows of its shortlist that reach this are being scored
         ("nearest", np.float32),  # the nearness of its first list
         ("sure", np.float32),  # it probes every list that is this near, whatever it finds
         ("reached", np.float32),  # it has probed every list that is this near
@@ -46,10 +48,7 @@ class Shortlists(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    queries: Array
-    matrix: Array
-    checksums: Array
-    cosine: bool
+    vectors: Compared
     slot_rows: Array
     rules: Rules
     live: Array
@@ -57,7 +56,9 @@ class Scoring(NamedTuple):
     keys: Array  # sort keys: under k, a heap for each query; otherwise all the hits, as they are found
     owners: Array  # without k, the query of each key
     total: Array  # without k, one number: how many keys there are, or more if they did not fit
-    taken: tuple[Array, Array]  # scratch, as long as any shortlist
+    taken: tuple[Array, Array]  # scratch for (numbers, labels), with room for `MOST_QUEUED` and any shortlist
+    takers: Array  # the query of each label that is queued there
+    queued: Array  # one number: how many those are
 
 
 @helper
@@ -67,83 +68,96 @@ def set_cutoff(query: Any, cutoff: float) -> None:
 
 
 @helper
-def _admit(scoring: Scoring, number: int, slots: Array) -> int:
-    """Turn slots into rows in place, less those that the query may not match, and count them."""
-    for place in range(len(slots)):
-        slots[place] = scoring.slot_rows[np.uint32(slots[place])]
-    count = 0
-    for row in slots:
-        slots[count] = row
-        count += admits(scoring.rules, number, row) and (len(scoring.live) == 0 or scoring.live[row])
-    return count
-
-
-@helper
-def _add_products(x: Any, sums: tuple[Any, Any], matrix: Array, rows: tuple[Any, Any], start: int) -> tuple[Any, Any]:
-    """Add to a row's x·y and y·y, and ask for the same stretch of a coming row."""
-    fetch_now(matrix, rows[1] * matrix.shape[1] + start)
-    y = load(matrix, rows[0], start)
-    return add_product(x, y, sums[0]), add_product(y, y, sums[1])
-
-
-@helper
-def _with_coming(rows: Array, place: int) -> tuple[Any, Any]:
-    """Return a row, and the one that is scored four places later. The last stands in for any past the end."""
-    return np.int64(rows[min(place, len(rows) - 1)]), np.int64(rows[min(place + 4, len(rows) - 1)])
-
-
-@helper
-def _fill_exact(scores: Array, scoring: Scoring, number: int, rows: Array) -> None:
-    """Score four rows at a time, since one alone would mostly wait for memory. `scores` has room for three more."""
-    queries, matrix = scoring.queries, scoring.matrix
-    for row in rows:  # so that all their pages are looked up at once
-        fetch_soon(matrix, np.int64(row) * matrix.shape[1])
-    for first in range(0, len(rows), 4):
-        a, b = _with_coming(rows, first), _with_coming(rows, first + 1)
-        c, d = _with_coming(rows, first + 2), _with_coming(rows, first + 3)
-        squares = full(0.0)
-        of_a = of_b = of_c = of_d = squares, squares
-        for start in range(0, matrix.shape[1], LANES):
-            x = load(queries, number, start)
-            squares = add_product(x, x, squares)
-            of_a, of_b = _add_products(x, of_a, matrix, a, start), _add_products(x, of_b, matrix, b, start)
-            of_c, of_d = _add_products(x, of_c, matrix, c, start), _add_products(x, of_d, matrix, d, start)
-        for place, (xy, yy) in enumerate((of_a, of_b, of_c, of_d)):
-            scores[first + place] = exact_score(total(xy), total(squares), total(yy), scoring.cosine)
-
-
-@helper
-def _score(scoring: Scoring, query: Any, number: int, rows: Array) -> None:
-    k, scores = scoring.k, scoring.taken[0]
-    heap, ceiling = scoring.keys[number * k : (number + 1) * k], ceiling_of(scoring.rules, number)
-    _fill_exact(scores, scoring, number, rows)
-    for place in range(len(rows)):
-        row: Any = np.int64(rows[place])
-        require_intact(scoring.matrix, scoring.checksums, row)
-        score = scores[place]
-        if not query.cutoff <= score <= ceiling:
-            continue
-        if k:
-            query.hits = keep_best(heap, query.hits, sort_key(score, row))
-            continue
-        if scoring.total[0] < len(scoring.keys):
-            scoring.keys[scoring.total[0]], scoring.owners[scoring.total[0]] = sort_key(score, row), number
-        else:
-            query.least = np.inf  # the search has to start again with more room
-        scoring.total[0] += 1
-    if k and query.hits == k:
-        set_cutoff(query, score_of(~(heap[0] >> 32)))
+def _offer(scoring: Scoring, query: Any, number: int, key: int) -> None:
+    k = scoring.k
+    if k:
+        heap = scoring.keys[number * k : (number + 1) * k]
+        query.hits = keep_best(heap, query.hits, key)
+        if query.hits == k:
+            set_cutoff(query, score_of(~(heap[0] >> 32)))
+        return
+    if scoring.total[0] < len(scoring.keys):
+        scoring.keys[scoring.total[0]], scoring.owners[scoring.total[0]] = key, number
+    else:
+        query.least = np.inf  # the search has to start again with more room
+    scoring.total[0] += 1
 
 
 @subroutine
-def settle(scoring: Scoring, query: Any, number: int, held: Shortlists, most_left: int) -> None:
-    """Score a query's likeliest rows, which rule out most others, until it has k hits and few enough rows are left."""
+def score_queued(scoring: Scoring, queries: Array) -> None:
+    (scores, rows), takers, count = scoring.taken, scoring.takers, scoring.queued[0]
+    for place in range(-_ROWS_AHEAD, count + 1):
+        if place + _ROWS_AHEAD < count:
+            fetch_row(scoring.vectors[1], rows[place + _ROWS_AHEAD])
+        if 0 <= place < count:
+            scores[place] = exact_score(scoring.vectors, int64(takers[place]), int64(rows[place]))
+        if place > 0:  # one row behind, so that these branches need not wait for the sums
+            number, score = int64(takers[place - 1]), scores[place - 1]
+            if queries[number].cutoff <= score <= ceiling_of(scoring.rules, number):
+                _offer(scoring, queries[number], number, sort_key(score, int64(rows[place - 1])))
+    scoring.queued[0] = 0
+
+
+@subroutine
+def _admit(scoring: Scoring, taken: int) -> None:
+    """Turn the slots that were taken into queued rows, less those that their queries may not match."""
+    rows, takers, matrix, count = scoring.taken[1], scoring.takers, scoring.vectors[1], 0
+    for place in range(taken):
+        rows[place] = scoring.slot_rows[np.uint32(rows[place])]
+    for place in range(taken):
+        row, number = rows[place], takers[place]
+        rows[count], takers[count] = row, number
+        count += admits(scoring.rules, number, row) and (len(scoring.live) == 0 or scoring.live[row])
+    for row in rows[:count]:  # so that all their pages are looked up at once
+        fetch_now(matrix, int64(row) * matrix.shape[1])
+    scoring.queued[0] = count
+
+
+@helper
+def _take(scoring: Scoring, query: Any, number: int, held: Shortlists, limits: tuple[int, int], start: int) -> int:
+    """Drop the rows that were scored or ruled out. If too many are left, take the likeliest. Return where they end."""
     uppers, slots, count = held.uppers[number], held.slots[number], held.counts[number]
-    wanted = scoring.k + scoring.k // 5 + 2 if scoring.k else count
-    while count > most_left or (count and query.hits < scoring.k):
-        shortlist = uppers[: pad(uppers, count)], slots
-        bar = bar_for(shortlist[0], query.least, wanted)
-        taken = scoring.taken[1][: copy_between(scoring.taken, shortlist, bar, np.float32(np.inf))]
-        _score(scoring, query, number, taken[: _admit(scoring, number, taken)])
-        count, wanted = copy_between((uppers, slots), shortlist, query.least, bar), 2 * wanted
-    held.counts[number] = count
+    most_left, turn = limits
+    if query.taken < np.inf:
+        count = copy_between((uppers, slots), (uppers[: pad(uppers, count)], slots), query.least, query.taken)
+        held.counts[number], query.taken = count, np.inf
+    if count <= most_left and not (count and query.hits < scoring.k):
+        return start
+    shortlist, free = (uppers[: pad(uppers, count)], slots), (scoring.taken[0], scoring.taken[1][start:])
+    k = scoring.k
+    wanted = (k + k // 5 + 2 if query.hits < k else k // 2 + 2) << turn if k else count
+    query.taken = bar_for(shortlist[0], query.least, wanted)
+    end = start + copy_between(free, shortlist, query.taken, np.float32(np.inf))
+    for place in range(start, end):
+        scoring.takers[place] = number
+        fetch_now(scoring.slot_rows, int64(scoring.taken[1][place]))
+    fetch_row(scoring.vectors[0], number)
+    return end
+
+
+@subroutine
+def queue_rows(scoring: Scoring, queries: Array, numbers: Array, held: Shortlists, most_left: int, turn: int) -> bool:
+    """Queue the likeliest rows of those queries that are not settled, twice as many in each turn. Say if any is not."""
+    taken, is_open = ZERO, False
+    for number in numbers:
+        if taken > MOST_QUEUED:
+            _admit(scoring, taken)
+            score_queued(scoring, queries)
+            taken = ZERO
+        taken = _take(scoring, queries[number], number, held, (most_left, turn), taken)
+        is_open |= queries[number].taken < np.inf
+    _admit(scoring, taken)
+    return is_open
+
+
+@subroutine
+def settle(scoring: Scoring, queries: Array, numbers: Array, held: Shortlists, most_left: int) -> None:
+    """Score some queries' likeliest rows, which rule out most others, until each has k hits and few enough rows left.
+
+    Several queries' rows are queued together, since one query's alone would mostly wait for memory.
+    """
+    for first in range(0, len(numbers), _QUERIES_AT_ONCE):
+        turn = ZERO
+        while queue_rows(scoring, queries, numbers[first : first + _QUERIES_AT_ONCE], held, most_left, turn):
+            score_queued(scoring, queries)
+            turn += 1

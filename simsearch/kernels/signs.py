@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simsearch.kernels.jit import Array, allocating_kernel, helper
-from simsearch.kernels.lanes import LANES, add_product, full, if_less, load, magnitude, nearest_whole, store, total
+from simsearch.kernels.jit import Array, allocating_kernel, helper, int64
+from simsearch.kernels.lanes import LANES, add_product, full, if_less, load, magnitude, store, total
 from simsearch.kernels.lookup import ALONG_CENTROID, ALONG_MEAN, MOST_LEVEL, PANEL_SLOTS, SIGN_SCALE
 from simsearch.kernels.rowwise import products
 
 ERROR = math.sqrt(1 - 2 / math.pi)
-_NIBBLE_SIGNS = np.array([[1.0 if nibble >> bit & 1 else -1.0 for nibble in range(16)] for bit in range(4)])
+# Words with a 1 in each byte, and in each byte whose number has bit 0, 1 or 2. A product fills eight entries at once.
+_EVERY_BYTE, _WITH_BIT = 0x0101010101010101, (0x0100010001000100, 0x0101000001010000, 0x0101010100000000)
 
 
 class Basis(NamedTuple):
@@ -121,24 +122,37 @@ def code_planes(panels: Array, signs: Array, scales: Array) -> None:
 
 
 @helper
-def fill_tables(tables: Array, work: Array) -> tuple[Any, Any]:
-    """Round the sums that each nibble can stand for, for the query in `work[0]`. Return their step and zero point.
+def _quarters(numbers: Array, start: int, count: int) -> tuple[Array, Array, Array, Array]:
+    return numbers[start:], numbers[start + count :], numbers[start + 2 * count :], numbers[start + 3 * count :]
 
-    q·s is then the step times the sum of a row's entries, plus the zero point.
+
+@helper
+def _rounded(number: Any) -> int:
+    return int64(np.int32(np.rint(number)))
+
+
+@helper
+def fill_tables(tables: Array, work: Array) -> tuple[Any, Any]:
+    """Tabulate what each nibble can stand for, for the query in `work[0]`. Return the entries' step and zero point.
+
+    q·s is then the step times the sum of a row's entries, plus the zero point. An entry adds up the rounded magnitudes
+    of the query's numbers whose signs agree with the nibble's. A table is two words of eight entries.
     """
-    query, count = work[0], len(tables) // 2
-    top = np.float32(1e-30)
+    query, count, top, levels = work[0], tables.shape[0] // 4, np.int32(0), 0
     for half in range(2):
-        for byte in range(count):
-            first = 4 * half * count + byte
-            a, b, c, d = query[first], query[first + count], query[first + 2 * count], query[first + 3 * count]
-            top = max(top, abs(a) + abs(b) + abs(c) + abs(d))
-    middle = min(MOST_LEVEL, 65_535 // len(tables)) / 2  # a row's sum must fit 16 bits
-    step = top / middle * 1.0001
+        a, b, c, d = _quarters(query, 4 * half * count, count)
+        for byte in range(count):  # positive floats sort as their bits do, and only a loop over those is vectorised
+            top = max(top, np.float32(abs(a[byte]) + abs(b[byte]) + abs(c[byte]) + abs(d[byte])).view(np.int32))
+    most = min(MOST_LEVEL, 65_535 // (2 * count)) - 2  # a row's sum must fit 16 bits, and rounding may add 2
+    unit = max(np.int32(top).view(np.float32), np.float32(1e-30)) / np.float32(most)
+    scale = np.float32(1) / unit
     for half in range(2):
+        (a, b, c, d), words = _quarters(query, 4 * half * count, count), tables[2 * half * count :]
         for byte in range(count):
-            sums = full(0.0)
-            for bit in range(4):
-                sums = add_product(load(_NIBBLE_SIGNS, bit, 0), full(query[(4 * half + bit) * count + byte]), sums)
-            store(tables, half * count + byte, 0, nearest_whole(add_product(sums, full(1 / step), full(middle))))
-    return step, -step * middle * len(tables)
+            w, x = _rounded(a[byte] * scale), _rounded(b[byte] * scale)
+            y, z = _rounded(c[byte] * scale), _rounded(d[byte] * scale)
+            negative = -(min(w, 0) + min(x, 0) + min(y, 0) + min(z, 0))
+            first = negative * _EVERY_BYTE + w * _WITH_BIT[0] + x * _WITH_BIT[1] + y * _WITH_BIT[2]
+            words[2 * byte], words[2 * byte + 1] = first, first + z * _EVERY_BYTE
+            levels += w + x + y + z + 2 * negative
+    return np.float32(2) * unit, -unit * np.float32(levels)

@@ -143,7 +143,7 @@ def _rewrite(panels: Array, slot_rows: Array, stretch: _Stretch, sizes: Array, t
 def summarise_lists(panels: Array, slot_rows: Array, bounds: Array, directions: Array) -> None:
     """Regroup and summarise some lists, whose rows fill their panels from the first."""
     bits = directions.shape[1]
-    packed, tables = np.empty(bits // 8, np.int32), np.empty((1, bits // 4, 16), np.uint8)
+    packed, tables = np.empty(bits // 8, np.int32), np.empty((1, bits // 2), np.int64)
     for number in range(len(bounds) - 1):
         start = first_row_panel(bounds, number)
         for first in range(start, bounds[number + 1], _MOST_PANELS):

@@ -24,7 +24,7 @@ from simsearch.search.sign_codes import code_lists
 from simsearch.vectors.results import allocate
 
 _FEW_QUERIES = 16  # fewer do not repay a second thread
-_QUERIES_PER_LIST = 2  # in one block
+_LEAST_BLOCK, _ROWS_PER_QUERY, _QUERIES_PER_LIST = 256, 384, 2  # for the queries in one block
 _MOST_PAIRS = 3 << 30  # of query and row in one block, which cannot be interrupted: at worst a second or two
 _MOST_KEYS = 1 << 17  # of one block's hits under k
 _USUAL_HITS = 128  # per query without k: the room to start with
@@ -132,8 +132,9 @@ class Lists:
             advance(span[1] - span[0])
             return hits._replace(query=hits.query + span[0])
 
-        # With a few queries for each list, the lists are read few times, and the queries' tables stay in the cache.
-        limits = len(self.centroids) * _QUERIES_PER_LIST, _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
+        # A larger block reads the lists fewer times, and a smaller one keeps its queries' tables in the cache.
+        size = min(max(_LEAST_BLOCK, len(rows) // _ROWS_PER_QUERY), len(self.centroids) * _QUERIES_PER_LIST)
+        limits = size, _MOST_PAIRS // len(rows), _MOST_KEYS // (k or 1)
         most = max(1, min(*limits, -(-query_count // parallel.thread_count())))
         with progress("Searching", query_count) as advance:
             return concatenate(parallel.run(search_span, parallel.spans(query_count, most)))

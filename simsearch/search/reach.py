@@ -8,8 +8,8 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 
 A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
 
-Within those lists it scans a panel if the panel's summary scores close to the nearest list, or close to the cut-off.
-That last gap widens with the shortfall too, up to the gap of a deep search.
+Within those lists it scans a panel if the panel's summary scores close to the middle between the nearest list and the
+cut-off, or close to the cut-off itself. That last gap widens with the shortfall too, up to the gap of a deep search.
 """
 
 import math
@@ -19,15 +19,22 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.probing import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS, PANEL_BELOW_CUTOFF
+from simsearch.kernels.planning import (
+    BELOW_CUTOFF,
+    BELOW_NEAREST,
+    FROM_CUTOFF,
+    LEAST_LISTS,
+    PANEL_BELOW_CUTOFF,
+    PANEL_BELOW_MIDDLE,
+)
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
 _USUAL_SHARE = 0.8  # of the sample
 _LEAST_WIDENING, _MOST_WIDENING = 0.3, 2.0
-# How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The third may miss
-# most, as it serves unlike queries worst.
-_MISSES = 1, 1, 2, 1, 0.5
+# How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The two that look
+# only at the cut-off may miss most, since they mainly serve queries with poor hits, for which they widen.
+_MISSES = 1, 1, 2, 0.5, 1.75
 _EVERY_PANEL = 1e30, 1e30
 
 
@@ -62,8 +69,9 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
         return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, slope]
     usual = [float(np.quantile(values[has_hits], 1 - _USUAL_SHARE)) for values in (nearest, cutoffs)]
     widening = slope * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
-    scores = nearness, evidence.summary[query, depth]
-    needs = [evidence.place[query, depth], *(top[query] - score for score in scores for top in (nearest, cutoffs))]
+    summary, own_nearest, own_cutoff = evidence.summary[query, depth], nearest[query], cutoffs[query]
+    needs = [evidence.place[query, depth], own_nearest - nearness, own_cutoff - nearness]
+    needs += [(own_nearest + own_cutoff) / 2 - summary, own_cutoff - summary]
     ordered = [np.sort(need) for need in needs]
 
     rule, safe, risky = [list_count, 0.0, 0.0, *_EVERY_PANEL], 0.0, min(0.25, 6 * (1 - recall))
@@ -100,6 +108,7 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     # If the nearest hits are chunks of one document, only deep searches show how far others lie from their summaries.
     gaps = table[:, PANEL_BELOW_CUTOFF]
     table = np.column_stack([table, np.maximum(gaps, gaps[DEPTHS.index(MOST_HITS)])])
+    table[-1, PANEL_BELOW_MIDDLE] = _EVERY_PANEL[0]  # it also serves higher thresholds, where a row must find itself
     by_depth, by_threshold = np.split(table, [len(DEPTHS)])
     lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search
     return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}

@@ -7,8 +7,7 @@ import numpy as np
 
 from simsearch import parallel
 from simsearch.kernels.jit import Array, frozen
-from simsearch.kernels.list_scan import PLANES
-from simsearch.kernels.lookup import PANEL_SLOTS, STEP_BITS, TERM_BYTES
+from simsearch.kernels.lookup import PANEL_SLOTS, PLANES, STEP_BITS, TERM_BYTES
 from simsearch.kernels.picking import GROUP
 from simsearch.kernels.signs import Basis, code_planes, code_signs, rotate_rows
 from simsearch.kernels.summaries import summarise_lists

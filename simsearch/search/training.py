@@ -34,7 +34,7 @@ _SAMPLE_BYTES, _SAMPLE_SHARE = 256 << 20, 0.02  # it may take either
 _NEAR_COPY = 0.03
 _LISTS_SHARE = 0.85  # of the hits that may be missed, those that may lie in lists and panels that are not scanned
 _MOST_LOOSENING = 1.8  # rules may be fitted for this many times the misses, if real searches still reach the target
-_AT_CUTOFF_MISSES = 1.6  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
+_AT_CUTOFF_MISSES = 2.0  # the codes may lose a row just at the cut-off this many times as often; few hits lie there
 _BLOCK_BYTES, _COPIED_BLOCK_BYTES = 96 << 20, 32 << 20  # rows from a file are copied
 
 
@@ -143,7 +143,7 @@ def _calibrate(
     # A search chooses its lists before its cut-off is final, and so may probe well past what the rules need. A far
     # larger surplus is that of easy queries, and is kept for those that are not.
     safe, risky = misses, _MOST_LOOSENING * misses
-    for _ in range(3 if 1 - surely_reached(recalls) > 0.4 * misses else 0):
+    for _ in range(5 if 1 - surely_reached(recalls) > 0.4 * misses else 0):
         tried = (safe + risky) / 2
         looser = settings | {"depth_rules": fit(1 - _LISTS_SHARE * tried)["depth_rules"]}
         if surely_reached(looser_recalls := recalls_with(looser)) >= 1 - allowed:

@@ -27,8 +27,8 @@ from simsearch.kernels.summaries import first_row_panel
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_MIDDLE, PANEL_BELOW_CUTOFF = range(6)
-USUAL_NEAREST, USUAL_CUTOFF, WIDENING, DEEP_PANEL_GAP = range(6, 10)
-_PANEL_WIDENING = 2.0  # the gap to a summary grows by this many times the shortfall
+USUAL_NEAREST, USUAL_CUTOFF, WIDENING = range(6, 9)
+_PANEL_WIDENING = 0.5  # the gap to a summary grows by this share of the shortfall
 _FIRST_LISTS, _FIRST_SHARE = 2, 16  # the first round takes so many lists, and a sixteenth of the least
 _FIRST_PANELS = 7  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
@@ -60,7 +60,7 @@ def _needed_nearness(query: Any, rule: Array) -> Any:
 
 @helper
 def _needed_summary(query: Any, rule: Array) -> Any:
-    gap = min(rule[PANEL_BELOW_CUTOFF] + _PANEL_WIDENING * _shortfall(query, rule), rule[DEEP_PANEL_GAP])
+    gap = rule[PANEL_BELOW_CUTOFF] + _PANEL_WIDENING * _shortfall(query, rule)
     return min((query.nearest + query.least) / 2 - rule[PANEL_BELOW_MIDDLE], query.least - gap)
 
 

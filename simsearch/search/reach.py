@@ -9,7 +9,8 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
 
 Within those lists it scans a panel if the panel's summary scores close to the middle between the nearest list and the
-cut-off, or close to the cut-off itself. That last gap widens with the shortfall too, up to the gap of a deep search.
+cut-off, or close to the cut-off itself. That last gap widens with the shortfall too: rows were grouped by what the
+corpus is about, so their summaries say little to a query about something else.
 """
 
 import math
@@ -24,7 +25,6 @@ from simsearch.kernels.planning import (
     BELOW_NEAREST,
     FROM_CUTOFF,
     LEAST_LISTS,
-    PANEL_BELOW_CUTOFF,
     PANEL_BELOW_MIDDLE,
 )
 
@@ -105,9 +105,6 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     # Shallow searches find most hits in the first list or two, which says little of queries that do not.
     table, floored = np.array(rules, np.float32), [LEAST_LISTS, BELOW_NEAREST]
     table[:, floored] = np.maximum(table[:, floored], table[DEPTHS.index(3), floored])
-    # If the nearest hits are chunks of one document, only deep searches show how far others lie from their summaries.
-    gaps = table[:, PANEL_BELOW_CUTOFF]
-    table = np.column_stack([table, np.maximum(gaps, gaps[DEPTHS.index(MOST_HITS)])])
     table[-1, PANEL_BELOW_MIDDLE] = _EVERY_PANEL[0]  # it also serves higher thresholds, where a row must find itself
     by_depth, by_threshold = np.split(table, [len(DEPTHS)])
     lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search

@@ -86,6 +86,14 @@ def test_new_documents_reach_the_target_against_a_chunked_corpus():
     assert recall_of(index, chunks[ROWS::12], k=10) >= 0.94
 
 
+def test_queries_about_what_the_rows_only_touch_on_reach_the_target():
+    """Rows share a list and a panel for their main subject, which says nothing about such a query's hits."""
+    asides = unit(clustered(ROWS + 400, width=64, seed=1, noise=1.0))
+    subjects = unit(clustered(ROWS, width=64, topics=2_000, noise=0.3))
+    index = build(np.hstack([subjects, 0.3 * asides[:ROWS]]).astype(np.float32), 0.95)
+    assert recall_of(index, np.hstack([0 * asides[ROWS:], asides[ROWS:]]), k=10) >= 0.94
+
+
 def test_the_index_reports_what_it_measured(index):
     queries = vectors(400, 1)
     assert TARGET <= index.recall < TARGET + 0.06
@@ -150,6 +158,13 @@ def test_recall_holds_with_many_duplicates():
 @pytest.mark.parametrize("options", [{"k": 1}, {"threshold": 0.99}], ids=str)
 def test_stored_rows_find_themselves(index, options):
     assert recall_of(index, vectors(ROWS, 0)[::40], **options) >= 0.995
+
+
+def test_stored_rows_find_themselves_where_most_have_near_copies():
+    random = np.random.default_rng(0)
+    copied = np.repeat(vectors(1_400, 0), 20, axis=0) + 0.1 * random.normal(size=(28_000, 32))
+    matrix = np.concatenate([copied, random.normal(size=(400, 32))]).astype(np.float32)
+    assert recall_of(build(matrix), matrix[-400:], threshold=0.9999) >= 0.995
 
 
 def test_similar_rows_share_a_panel(index):

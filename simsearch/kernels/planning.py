@@ -27,8 +27,8 @@ from simsearch.kernels.summaries import first_row_panel
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_MIDDLE, PANEL_BELOW_CUTOFF = range(6)
-USUAL_NEAREST, USUAL_CUTOFF, WIDENING = range(6, 9)
-_PANEL_WIDENING = 0.5  # the gap to a summary grows by this share of the shortfall
+USUAL_NEAREST, USUAL_CUTOFF, WIDENING, STEEPENING = range(6, 10)
+_PANEL_WIDENING = np.float32(0.5)  # what `WIDENING` is for lists
 _FIRST_LISTS, _FIRST_SHARE = 2, 16  # the first round takes so many lists, and a sixteenth of the least
 _FIRST_PANELS = 7  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
@@ -47,21 +47,25 @@ class Plan(NamedTuple):
 
 
 @helper
-def _shortfall(query: Any, rule: Array) -> Any:
-    """Return how far a query's nearest list or cut-off lies under what is usual."""
-    return max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
+def _widening(query: Any, rule: Array, least_share: Any) -> Any:
+    """Return a share of the shortfall: how far a query's nearest list or cut-off lies under what is usual."""
+    of_nearest = rule[USUAL_NEAREST] - query.nearest
+    return max(0.0, of_nearest, rule[USUAL_CUTOFF] - query.least) * max(least_share, rule[STEEPENING] * of_nearest)
 
 
 @helper
 def _needed_nearness(query: Any, rule: Array) -> Any:
     needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF])
-    return np.float32(min(query.sure, needed - rule[WIDENING] * _shortfall(query, rule)))
+    return np.float32(min(query.sure, needed - _widening(query, rule, rule[WIDENING])))
 
 
 @helper
-def _needed_summary(query: Any, rule: Array) -> Any:
-    gap = rule[PANEL_BELOW_CUTOFF] + _PANEL_WIDENING * _shortfall(query, rule)
-    return min((query.nearest + query.least) / 2 - rule[PANEL_BELOW_MIDDLE], query.least - gap)
+def _needed_summary(query: Any, rules: Array) -> Any:
+    rule = rules[query.rule]
+    gap = rule[PANEL_BELOW_CUTOFF] + _widening(query, rule, _PANEL_WIDENING)
+    # The last rule has the highest cut-off that was measured. Past that, a hit's summary may not rise with its score.
+    middle = (query.nearest + min(query.least, rules[-1, FROM_CUTOFF])) / 2
+    return min(middle - rule[PANEL_BELOW_MIDDLE], query.least - gap)
 
 
 @helper
@@ -97,7 +101,7 @@ def _rank_lists(block: Block, plan: Plan, query: Any, turn: int, k: int) -> Any:
         return _HIGHEST
     near = nearness[: query.near]
     query.nearest, query.sure = extremes(near)[1], bar_for(near, query.farthest, least_lists)
-    return bar_for(near, query.sure, _FIRST_LISTS + least_lists // _FIRST_SHARE) if k else _HIGHEST
+    return bar_for(near, query.sure, _FIRST_LISTS + least_lists // _FIRST_SHARE)
 
 
 @helper
@@ -135,7 +139,8 @@ def _pick_first_panels(plan: Plan, coming: int, block: Block, coded: Coded, visi
         query = block.queries[visits[0].query]
         query.panel_bar = _LOWEST
         every = chosen[0][: pad(chosen[0], choose_panels(block, coded, visits[: query.probed])[1])], chosen[1]
-        query.panel_bar = bar_for(every[0], _LOWEST, _FIRST_PANELS + k // 2)
+        if query.least == _LOWEST:  # under a threshold it takes them all, or an odd row might not find its own copy
+            query.panel_bar = bar_for(every[0], _LOWEST, _FIRST_PANELS + k // 2)
         for panel in chosen[1][: copy_between(chosen, every, query.panel_bar, _HIGHEST)]:
             coming = _expect(plan, coming, address_of(coded.panels, panel))
         visits = visits[query.probed :]
@@ -167,7 +172,7 @@ def plan_round(
             settle(scoring, block.queries, active[done:scanned], held, most_left)
         for turn in range(done, scanned):
             query = block.queries[active[turn]]
-            query.panel_bar = _needed_summary(query, plan.rules[query.rule])
+            query.panel_bar = _needed_summary(query, plan.rules)
             bar = max(query.farthest, _needed_nearness(query, plan.rules[query.rule]))
             planned += _add_visits(plan.visits[planned:], block, scoring.taken, active[turn], turn, bar, plan.margin)
 

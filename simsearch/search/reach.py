@@ -6,7 +6,8 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 - its nearness is close to that of the nearest list, which takes a query that lies between topics to all of them;
 - its nearness is close to the query's cut-off (its k-th score so far), which takes a query with poor hits farther.
 
-A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen with the shortfall.
+A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen by a share of the
+shortfall. That share steepens, up to the whole where its nearest list is no nearer than a middling one usually is.
 
 Within those lists it scans a panel if the panel's summary scores close to the middle between the nearest list and the
 cut-off, or close to the cut-off itself. That last gap widens with the shortfall too: rows were grouped by what the
@@ -25,7 +26,6 @@ from simsearch.kernels.planning import (
     BELOW_NEAREST,
     FROM_CUTOFF,
     LEAST_LISTS,
-    PANEL_BELOW_MIDDLE,
 )
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
@@ -46,6 +46,7 @@ class Evidence(NamedTuple):
     place: Array  # of that list among the query's lists, from 1
     summary: Array  # the score of the summary of the hit's panel
     nearest: Array  # one column: the nearness of the query's first list
+    middling: Array  # and that of its middle one
 
 
 def surely_reached(recalls: Array, weights: Array | None = None, standard_errors: float = 2.0) -> float:
@@ -66,8 +67,9 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
     counts = np.bincount(query, minlength=len(wanted))
     has_hits, nearest, nearness = counts > 0, evidence.nearest[:, 0], evidence.nearness[query, depth]
     if not len(query):
-        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, slope]
+        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, slope, 0.0]
     usual = [float(np.quantile(values[has_hits], 1 - _USUAL_SHARE)) for values in (nearest, cutoffs)]
+    steepening = 1 / max(usual[0] - float(np.median(evidence.middling)), 1e-30)
     widening = slope * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
     summary, own_nearest, own_cutoff = evidence.summary[query, depth], nearest[query], cutoffs[query]
     needs = [evidence.place[query, depth], own_nearest - nearness, own_cutoff - nearness]
@@ -85,7 +87,7 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
             rule, safe = limits, share
         else:
             risky = share
-    return [float(np.median(cutoffs[has_hits])), *rule, *usual, slope]
+    return [float(np.median(cutoffs[has_hits])), *rule, *usual, slope, steepening]
 
 
 def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: int) -> dict[str, Array]:
@@ -105,7 +107,6 @@ def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: 
     # Shallow searches find most hits in the first list or two, which says little of queries that do not.
     table, floored = np.array(rules, np.float32), [LEAST_LISTS, BELOW_NEAREST]
     table[:, floored] = np.maximum(table[:, floored], table[DEPTHS.index(3), floored])
-    table[-1, PANEL_BELOW_MIDDLE] = _EVERY_PANEL[0]  # it also serves higher thresholds, where a row must find itself
     by_depth, by_threshold = np.split(table, [len(DEPTHS)])
     lower = by_depth[by_depth[:, FROM_CUTOFF] < thresholds[0]][::-1]  # a low threshold is like a deep search
     return {"depth_rules": by_depth, "threshold_rules": np.vstack([lower, by_threshold]), "probes": np.array(probes)}

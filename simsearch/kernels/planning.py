@@ -27,8 +27,8 @@ from simsearch.kernels.summaries import first_row_panel
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_MIDDLE, PANEL_BELOW_CUTOFF = range(6)
-USUAL_NEAREST, USUAL_CUTOFF, WIDENING, STEEPENING = range(6, 10)
-_PANEL_WIDENING = np.float32(0.5)  # what `WIDENING` is for lists
+USUAL_NEAREST, USUAL_CUTOFF = range(6, 8)
+WIDENING = 0.7  # every gap grows by this share of a query's shortfall
 _FIRST_LISTS, _FIRST_SHARE = 2, 16  # the first round takes so many lists, and a sixteenth of the least
 _FIRST_PANELS = 7  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
@@ -47,25 +47,21 @@ class Plan(NamedTuple):
 
 
 @helper
-def _widening(query: Any, rule: Array, least_share: Any) -> Any:
-    """Return a share of the shortfall: how far a query's nearest list or cut-off lies under what is usual."""
-    of_nearest = rule[USUAL_NEAREST] - query.nearest
-    return max(0.0, of_nearest, rule[USUAL_CUTOFF] - query.least) * max(least_share, rule[STEEPENING] * of_nearest)
+def _widening(query: Any, rule: Array) -> Any:
+    return WIDENING * max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
 
 
 @helper
 def _needed_nearness(query: Any, rule: Array) -> Any:
     needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF])
-    return np.float32(min(query.sure, needed - _widening(query, rule, rule[WIDENING])))
+    return np.float32(min(query.sure, needed - _widening(query, rule)))
 
 
 @helper
 def _needed_summary(query: Any, rules: Array) -> Any:
-    rule = rules[query.rule]
-    gap = rule[PANEL_BELOW_CUTOFF] + _widening(query, rule, _PANEL_WIDENING)
     # The last rule has the highest cut-off that was measured. Past that, a hit's summary may not rise with its score.
-    middle = (query.nearest + min(query.least, rules[-1, FROM_CUTOFF])) / 2
-    return min(middle - rule[PANEL_BELOW_MIDDLE], query.least - gap)
+    rule, middle = rules[query.rule], (query.nearest + min(query.least, rules[-1, FROM_CUTOFF])) / 2
+    return min(middle - rule[PANEL_BELOW_MIDDLE], query.least - rule[PANEL_BELOW_CUTOFF]) - _widening(query, rule)
 
 
 @helper

@@ -6,12 +6,11 @@ A list's *nearness* is its centroid's score with the query. Under a *rule*, a qu
 - its nearness is close to that of the nearest list, which takes a query that lies between topics to all of them;
 - its nearness is close to the query's cut-off (its k-th score so far), which takes a query with poor hits farther.
 
-A query whose nearest list or cut-off is unusually low is unlike the sample, so both gaps widen by a share of the
-shortfall. That share steepens, up to the whole where its nearest list is no nearer than a middling one usually is.
-
 Within those lists it scans a panel if the panel's summary scores close to the middle between the nearest list and the
-cut-off, or close to the cut-off itself. That last gap widens with the shortfall too: rows were grouped by what the
-corpus is about, so their summaries say little to a query about something else.
+cut-off, or close to the cut-off itself.
+
+A query's *shortfall* is how far its nearest list or its cut-off lies under what is usual in the sample, and every gap
+widens with it. Rows were grouped by what the corpus is about, which says little to a query about something else.
 """
 
 import math
@@ -21,20 +20,14 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.planning import (
-    BELOW_CUTOFF,
-    BELOW_NEAREST,
-    FROM_CUTOFF,
-    LEAST_LISTS,
-)
+from simsearch.kernels.planning import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS, WIDENING
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
-_USUAL_SHARE = 0.8  # of the sample
-_LEAST_WIDENING, _MOST_WIDENING = 0.3, 2.0
-# How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The two that look
-# only at the cut-off may miss most, since they mainly serve queries with poor hits, for which they widen.
-_MISSES = 1, 1, 2, 0.5, 1.75
+_USUAL_QUANTILES = 0.1, 0.5  # of the sample's nearest lists, and of its cut-offs
+# How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The two that look at
+# the nearest list may miss fewest, as they carry over best to unlike queries.
+_MISSES = 2, 1, 2, 0.5, 3
 _EVERY_PANEL = 1e30, 1e30
 
 
@@ -46,7 +39,6 @@ class Evidence(NamedTuple):
     place: Array  # of that list among the query's lists, from 1
     summary: Array  # the score of the summary of the hit's panel
     nearest: Array  # one column: the nearness of the query's first list
-    middling: Array  # and that of its middle one
 
 
 def surely_reached(recalls: Array, weights: Array | None = None, standard_errors: float = 2.0) -> float:
@@ -57,7 +49,7 @@ def surely_reached(recalls: Array, weights: Array | None = None, standard_errors
     return float(mean - standard_errors * math.sqrt(np.square(shares * (recalls - mean)).sum()))
 
 
-def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count: int, slope: float) -> list[float]:
+def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count: int) -> list[float]:
     """Return the cheapest rule that finds enough of a search's hits, or else one that probes every list."""
     wanted = evidence.score[:, :k] >= threshold
     cutoffs = (
@@ -67,13 +59,18 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
     counts = np.bincount(query, minlength=len(wanted))
     has_hits, nearest, nearness = counts > 0, evidence.nearest[:, 0], evidence.nearness[query, depth]
     if not len(query):
-        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, slope, 0.0]
-    usual = [float(np.quantile(values[has_hits], 1 - _USUAL_SHARE)) for values in (nearest, cutoffs)]
-    steepening = 1 / max(usual[0] - float(np.median(evidence.middling)), 1e-30)
-    widening = slope * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
+        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0]
+    pairs = zip((nearest, cutoffs), _USUAL_QUANTILES, strict=True)
+    usual = [float(np.quantile(values[has_hits], quantile)) for values, quantile in pairs]
+    widening = WIDENING * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
     summary, own_nearest, own_cutoff = evidence.summary[query, depth], nearest[query], cutoffs[query]
-    needs = [evidence.place[query, depth], own_nearest - nearness, own_cutoff - nearness]
-    needs += [(own_nearest + own_cutoff) / 2 - summary, own_cutoff - summary]
+    gaps = [
+        own_nearest - nearness,
+        own_cutoff - nearness,
+        (own_nearest + own_cutoff) / 2 - summary,
+        own_cutoff - summary,
+    ]
+    needs = [evidence.place[query, depth], *gaps]
     ordered = [np.sort(need) for need in needs]
 
     rule, safe, risky = [list_count, 0.0, 0.0, *_EVERY_PANEL], 0.0, min(0.25, 6 * (1 - recall))
@@ -82,22 +79,17 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
         places = [int((len(query) - 1) * (1 - share * times)) for times in _MISSES]
         limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
         found = (needs[0] <= limits[0]) | (needs[1] <= limits[1] + widening) | (needs[2] <= limits[2] + widening)
-        found &= (needs[3] <= limits[3]) | (needs[4] <= limits[4])
+        found &= (needs[3] <= limits[3] + widening) | (needs[4] <= limits[4] + widening)
         if surely_reached(np.bincount(query, found, len(wanted))[has_hits] / counts[has_hits]) >= recall:
             rule, safe = limits, share
         else:
             risky = share
-    return [float(np.median(cutoffs[has_hits])), *rule, *usual, slope, steepening]
+    return [float(np.median(cutoffs[has_hits])), *rule, *usual]
 
 
 def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: int) -> dict[str, Array]:
     """Return a rule for each of `DEPTHS` and for some thresholds, whose lists hold this share of the true hits."""
     fit = partial(_fit, recall=recall, list_count=list_count)
-    # The widening follows how the gap grows as the sample's own cut-offs fall, less what the third condition adds.
-    shallow, deep = (fit(evidence, k, -math.inf, slope=_LEAST_WIDENING) for k in (10, MOST_HITS))
-    growth = (deep[BELOW_NEAREST] - shallow[BELOW_NEAREST]) / max(shallow[FROM_CUTOFF] - deep[FROM_CUTOFF], 1e-30)
-    fit = partial(fit, slope=min(max(0.6 * growth, _LEAST_WIDENING), _MOST_WIDENING))
-
     searches = [(evidence, k) if k <= MOST_HITS else (thinned, k // THINNING) for k in DEPTHS]
     probes = [np.nanquantile(own.place[:, :k], recall, method="higher") for own, k in searches]
     tenth = np.fmin.reduce(evidence.score[:, :10], axis=1)

@@ -196,7 +196,7 @@ def _evidence(lists: Lists, queries: Rows, true: Hits) -> Evidence:
     """Note where each true hit's list stands among its query's lists."""
     true = true.take((true.ranks() <= MOST_HITS) & np.isfinite(true.score))
     numbers, starts, counts = np.unique(true.query, return_index=True, return_counts=True)
-    evidence = Evidence(*(np.full((len(numbers), width), np.nan, np.float32) for width in [MOST_HITS] * 4 + [1, 1]))
+    evidence = Evidence(*(np.full((len(numbers), width), np.nan, np.float32) for width in [MOST_HITS] * 4 + [1]))
     slots = lists.slots_of(true.row)
 
     def fill(span: tuple[int, int]) -> None:
@@ -209,8 +209,7 @@ def _evidence(lists: Lists, queries: Rows, true: Hits) -> Evidence:
         columns = true.score[hits] / found.lengths[:, None], found.of_own_lists, places, found.of_summaries
         for column, values in zip(evidence, columns, strict=False):
             column[own] = np.where(depths < counts[own, None], values, np.nan)
-        evidence.nearest[own, 0] = found.of_lists[:, -1]
-        evidence.middling[own, 0] = found.of_lists[:, len(lists.centroids) // 2]
+        evidence.nearest[own] = found.of_lists[:, -1:]
 
     parallel.run(fill, parallel.spans(len(numbers), 128))
     return evidence

@@ -27,7 +27,7 @@ from simsearch.kernels.summaries import first_row_panel
 
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_MIDDLE, PANEL_BELOW_CUTOFF = range(6)
-USUAL_NEAREST, USUAL_CUTOFF = range(6, 8)
+USUAL_NEAREST, USUAL_CUTOFF, FEW_NEW = range(6, 9)
 WIDENING = 0.7  # every gap grows by this share of a query's shortfall
 _FIRST_LISTS, _FIRST_SHARE = 2, 16  # the first round takes so many lists, and a sixteenth of the least
 _FIRST_PANELS = 7  # and of those so many panels, and half of k
@@ -52,9 +52,9 @@ def _widening(query: Any, rule: Array) -> Any:
 
 
 @helper
-def _needed_nearness(query: Any, rule: Array) -> Any:
+def _needed_nearness(query: Any, rule: Array, widening: Any) -> Any:
     needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF])
-    return np.float32(min(query.sure, needed - _widening(query, rule)))
+    return np.float32(min(query.sure, needed - widening))
 
 
 @helper
@@ -66,7 +66,9 @@ def _needed_summary(query: Any, rules: Array) -> Any:
 
 @helper
 def has_lists_left(query: Any, coded: Coded, plan: Plan) -> bool:
-    is_needed: bool = _needed_nearness(query, plan.rules[query.rule]) < query.reached
+    rule = plan.rules[query.rule]
+    is_fruitful = query.new_hits + 0.5 > rule[FEW_NEW] * query.hits  # the half: none of a very few says little
+    is_needed: bool = _needed_nearness(query, rule, _widening(query, rule) if is_fruitful else 0.0) < query.reached
     return is_needed and query.probed < len(coded.first_panels) - 1
 
 
@@ -168,8 +170,8 @@ def plan_round(
             settle(scoring, block.queries, active[done:scanned], held, most_left)
         for turn in range(done, scanned):
             query = block.queries[active[turn]]
-            query.panel_bar = _needed_summary(query, plan.rules)
-            bar = max(query.farthest, _needed_nearness(query, plan.rules[query.rule]))
+            query.panel_bar, query.new_hits, rule = _needed_summary(query, plan.rules), 0, plan.rules[query.rule]
+            bar = max(query.farthest, _needed_nearness(query, rule, _widening(query, rule)))
             planned += _add_visits(plan.visits[planned:], block, scoring.taken, active[turn], turn, bar, plan.margin)
 
         first = planned

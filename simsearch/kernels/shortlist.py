@@ -35,6 +35,7 @@ QUERY = np.dtype(
         ("probed", np.int32),
         ("rule", np.int32),
         ("hits", np.int32),
+        ("new_hits", np.int32),  # how many this round has found
     ]
 )
 
@@ -72,7 +73,7 @@ def _offer(scoring: Scoring, query: Any, number: int, key: int) -> None:
     k = scoring.k
     if k:
         heap = scoring.keys[number * k : (number + 1) * k]
-        query.hits = keep_best(heap, query.hits, key)
+        query.hits, query.new_hits = keep_best(heap, query.hits, key), query.new_hits + 1
         if query.hits == k:
             set_cutoff(query, score_of(~(heap[0] >> 32)))
         return

@@ -10,7 +10,8 @@ Within those lists it scans a panel if the panel's summary scores close to the m
 cut-off, or close to the cut-off itself.
 
 A query's *shortfall* is how far its nearest list or its cut-off lies under what is usual in the sample, and every gap
-widens with it. Rows were grouped by what the corpus is about, which says little to a query about something else.
+widens with it. Rows were grouped by what the corpus is about, which says little to a query about something else. The
+widening ends after a round of lists in which the query finds few new hits.
 """
 
 import math
@@ -28,6 +29,7 @@ _USUAL_QUANTILES = 0.1, 0.5  # of the sample's nearest lists, and of its cut-off
 # How many hits each condition alone may miss, in proportion: three for lists, then two for panels. The two that look at
 # the nearest list may miss fewest, as they carry over best to unlike queries.
 _MISSES = 2, 1, 2, 0.5, 3
+_FEW_NEW = 2.2  # a round finds few new hits if they are under this many times those that may be missed
 _EVERY_PANEL = 1e30, 1e30
 
 
@@ -59,7 +61,7 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
     counts = np.bincount(query, minlength=len(wanted))
     has_hits, nearest, nearness = counts > 0, evidence.nearest[:, 0], evidence.nearness[query, depth]
     if not len(query):
-        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0]
+        return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, 0.0]
     pairs = zip((nearest, cutoffs), _USUAL_QUANTILES, strict=True)
     usual = [float(np.quantile(values[has_hits], quantile)) for values, quantile in pairs]
     widening = WIDENING * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
@@ -84,7 +86,7 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
             rule, safe = limits, share
         else:
             risky = share
-    return [float(np.median(cutoffs[has_hits])), *rule, *usual]
+    return [float(np.median(cutoffs[has_hits])), *rule, *usual, _FEW_NEW * (1 - recall)]
 
 
 def fit_rules(evidence: Evidence, thinned: Evidence, recall: float, list_count: int) -> dict[str, Array]:

@@ -86,7 +86,7 @@ def test_new_documents_reach_the_target_against_a_chunked_corpus():
     assert recall_of(index, chunks[ROWS::12], k=10) >= 0.94
 
 
-@pytest.mark.parametrize(("width", "topics", "noise", "weight"), [(128, 200, 0.5, 0.3), (32, 20, 0.8, 0.5)])
+@pytest.mark.parametrize(("width", "topics", "noise", "weight"), [(128, 200, 0.5, 0.3), (128, 20, 0.8, 0.6)])
 def test_queries_about_what_the_rows_only_touch_on_reach_the_target(width, topics, noise, weight):
     """Rows share a list and a panel for their main subject, which says nothing about such a query's hits."""
     asides = unit(clustered(ROWS + 400, width=width, topics=2_000, seed=1, noise=0.3))

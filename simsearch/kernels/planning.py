@@ -28,8 +28,8 @@ from simsearch.kernels.summaries import first_row_panel
 # The columns of a rule, which says how far to probe; see `search.reach`.
 FROM_CUTOFF, LEAST_LISTS, BELOW_NEAREST, BELOW_CUTOFF, PANEL_BELOW_MIDDLE, PANEL_BELOW_CUTOFF = range(6)
 USUAL_NEAREST, USUAL_CUTOFF, FEW_NEW = range(6, 9)
-WIDENING = 0.7  # every gap grows by this share of a query's shortfall
-_FIRST_LISTS, _FIRST_SHARE = 2, 16  # the first round takes so many lists, and a sixteenth of the least
+WIDENING, MIDDLE_WIDENING = 0.7, 0.4  # the gaps grow by these shares of a query's shortfall
+_FIRST_LISTS, _FIRST_SHARE = 3, 16  # the first round takes so many lists, and a sixteenth of the least
 _FIRST_PANELS = 7  # and of those so many panels, and half of k
 _GROWTH = 6  # a later round may multiply the lists by about this much
 _SAMPLED = 4  # one list in this many is enough to tell how far that reaches
@@ -47,28 +47,29 @@ class Plan(NamedTuple):
 
 
 @helper
-def _widening(query: Any, rule: Array) -> Any:
-    return WIDENING * max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
+def _shortfall(query: Any, rule: Array) -> Any:
+    return max(0.0, rule[USUAL_NEAREST] - query.nearest, rule[USUAL_CUTOFF] - query.least)
 
 
 @helper
-def _needed_nearness(query: Any, rule: Array, widening: Any) -> Any:
+def _needed_nearness(query: Any, rule: Array, shortfall: Any) -> Any:
     needed = min(query.nearest - rule[BELOW_NEAREST], query.least - rule[BELOW_CUTOFF])
-    return np.float32(min(query.sure, needed - widening))
+    return np.float32(min(query.sure, needed - WIDENING * shortfall))
 
 
 @helper
-def _needed_summary(query: Any, rules: Array) -> Any:
+def _needed_summary(query: Any, rules: Array, shortfall: Any) -> Any:
     # The last rule has the highest cut-off that was measured. Past that, a hit's summary may not rise with its score.
     rule, middle = rules[query.rule], (query.nearest + min(query.least, rules[-1, FROM_CUTOFF])) / 2
-    return min(middle - rule[PANEL_BELOW_MIDDLE], query.least - rule[PANEL_BELOW_CUTOFF]) - _widening(query, rule)
+    by_middle = middle - rule[PANEL_BELOW_MIDDLE] - MIDDLE_WIDENING * shortfall
+    return min(by_middle, query.least - rule[PANEL_BELOW_CUTOFF] - WIDENING * shortfall)
 
 
 @helper
 def has_lists_left(query: Any, coded: Coded, plan: Plan) -> bool:
     rule = plan.rules[query.rule]
-    is_fruitful = query.new_hits + 0.5 > rule[FEW_NEW] * query.hits  # the half: none of a very few says little
-    is_needed: bool = _needed_nearness(query, rule, _widening(query, rule) if is_fruitful else 0.0) < query.reached
+    is_fruitful = query.new_hits + 0.5 > rule[FEW_NEW] * query.hits  # with the half, a small k never stops early
+    is_needed: bool = _needed_nearness(query, rule, _shortfall(query, rule) if is_fruitful else 0.0) < query.reached
     return is_needed and query.probed < len(coded.first_panels) - 1
 
 
@@ -170,8 +171,9 @@ def plan_round(
             settle(scoring, block.queries, active[done:scanned], held, most_left)
         for turn in range(done, scanned):
             query = block.queries[active[turn]]
-            query.panel_bar, query.new_hits, rule = _needed_summary(query, plan.rules), 0, plan.rules[query.rule]
-            bar = max(query.farthest, _needed_nearness(query, rule, _widening(query, rule)))
+            rule = plan.rules[query.rule]
+            query.panel_bar, query.new_hits = _needed_summary(query, plan.rules, _shortfall(query, rule)), 0
+            bar = max(query.farthest, _needed_nearness(query, rule, _shortfall(query, rule)))
             planned += _add_visits(plan.visits[planned:], block, scoring.taken, active[turn], turn, bar, plan.margin)
 
         first = planned

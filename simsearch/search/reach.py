@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simsearch.kernels.jit import Array
-from simsearch.kernels.planning import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS, WIDENING
+from simsearch.kernels.planning import BELOW_CUTOFF, BELOW_NEAREST, FROM_CUTOFF, LEAST_LISTS, MIDDLE_WIDENING, WIDENING
 
 MOST_HITS, THINNING = 100, 16  # deeper searches are measured on one row in this many
 DEPTHS = (1, 3, 10, 30, 100, 20 * THINNING, 100 * THINNING)  # each k that has a rule of its own
@@ -64,15 +64,11 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
         return [-math.inf, list_count, 0.0, 0.0, *_EVERY_PANEL, 0.0, 0.0, 0.0]
     pairs = zip((nearest, cutoffs), _USUAL_QUANTILES, strict=True)
     usual = [float(np.quantile(values[has_hits], quantile)) for values, quantile in pairs]
-    widening = WIDENING * np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
+    shortfall = np.maximum(0, np.maximum(usual[0] - nearest, usual[1] - cutoffs))[query]
     summary, own_nearest, own_cutoff = evidence.summary[query, depth], nearest[query], cutoffs[query]
-    gaps = [
-        own_nearest - nearness,
-        own_cutoff - nearness,
-        (own_nearest + own_cutoff) / 2 - summary,
-        own_cutoff - summary,
-    ]
-    needs = [evidence.place[query, depth], *gaps]
+    needs = [evidence.place[query, depth], own_nearest - nearness, own_cutoff - nearness]
+    needs += [(own_nearest + own_cutoff) / 2 - summary, own_cutoff - summary]
+    widenings = [share * shortfall for share in (0, WIDENING, WIDENING, MIDDLE_WIDENING, WIDENING)]
     ordered = [np.sort(need) for need in needs]
 
     rule, safe, risky = [list_count, 0.0, 0.0, *_EVERY_PANEL], 0.0, min(0.25, 6 * (1 - recall))
@@ -80,8 +76,8 @@ def _fit(evidence: Evidence, k: int, threshold: float, recall: float, list_count
         share = (safe + risky) / 2
         places = [int((len(query) - 1) * (1 - share * times)) for times in _MISSES]
         limits = [float(need[place]) for need, place in zip(ordered, places, strict=True)]
-        found = (needs[0] <= limits[0]) | (needs[1] <= limits[1] + widening) | (needs[2] <= limits[2] + widening)
-        found &= (needs[3] <= limits[3] + widening) | (needs[4] <= limits[4] + widening)
+        holds = [need <= limit + widening for need, limit, widening in zip(needs, limits, widenings, strict=True)]
+        found = (holds[0] | holds[1] | holds[2]) & (holds[3] | holds[4])
         if surely_reached(np.bincount(query, found, len(wanted))[has_hits] / counts[has_hits]) >= recall:
             rule, safe = limits, share
         else:

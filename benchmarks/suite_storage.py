@@ -6,8 +6,10 @@ The indexes are made on first use and kept in the cache folder. With its input, 
 import os
 import resource
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import count
+from multiprocessing import get_context
 
 import numpy as np
 import polars as pl
@@ -123,7 +125,10 @@ def faiss_upsert_and_save():
 
 
 def building(rows, recall):
-    stored("blends", rows, 2)
+    with ProcessPoolExecutor(
+        1, get_context("spawn")
+    ) as process:  # or what making it leaves would count against the cap
+        process.submit(stored, "blends", rows, 2).result()
     load_kernels()
     cap_memory()
     return partial(build, rows, recall, folder_of(rows, recall))

@@ -31,7 +31,7 @@ def pad(numbers: Array, count: int) -> int:
 
 @helper
 def extremes(numbers: Array) -> tuple[float, float]:
-    matrix = numbers[None]
+    matrix = numbers.reshape(1, len(numbers))
     top = bottom = full(-math.inf)
     for start in range(0, len(numbers), LANES):
         some = load(matrix, 0, start)

@@ -125,9 +125,8 @@ def faiss_upsert_and_save():
 
 
 def building(rows, recall):
-    with ProcessPoolExecutor(
-        1, get_context("spawn")
-    ) as process:  # or what making it leaves would count against the cap
+    # Another process makes the input, since the memory that this leaves reserved would count against the cap.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
         process.submit(stored, "blends", rows, 2).result()
     load_kernels()
     cap_memory()
